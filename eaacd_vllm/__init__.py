@@ -1,0 +1,1 @@
+"""Expert-aware adaptive contrast decoding (EAACD) for stock vLLM."""

@@ -1,0 +1,130 @@
+"""Attention and MoE. Caches stay [blocks, kv heads, block size, head size], weights unpacked."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from eaacd_vllm.cpu.library import op, spans
+
+
+@op()
+def get_scheduler_metadata(
+    num_reqs: int,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    seq_lens: Tensor,
+    dtype: torch.dtype,
+    query_start_loc: Tensor,
+    causal: bool,
+    window: int,
+    isa: str,
+    kv_split: bool,
+    dynamic_causal: Tensor | None,
+    kv_dtype: str,
+) -> Tensor:
+    """The compiled kernel's work plan; PyTorch needs none."""
+    return torch.empty(0)
+
+
+@op("key_cache", "value_cache")
+def cpu_attn_reshape_and_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    isa: str,
+    key_scale: float,
+    value_scale: float,
+    kv_dtype: str,
+) -> None:
+    if key_cache.dtype != key.dtype:
+        raise NotImplementedError(f"The CPU platform has no --kv-cache-dtype {kv_dtype}.")
+    tokens = (slots >= 0).nonzero().squeeze(1)
+    slots, block_size = slots[tokens], key_cache.shape[2]
+    blocks, offsets = slots // block_size, slots % block_size
+    key_cache[blocks, :, offsets] = key[tokens]
+    value_cache[blocks, :, offsets] = value[tokens]
+
+
+@op("out")
+def cpu_attention_with_kv_cache(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    out: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    causal: bool,
+    alibi: Tensor | None,
+    window: int,
+    block_table: Tensor,
+    soft_cap: float,
+    metadata: Tensor,
+    sinks: Tensor | None,
+    dynamic_causal: Tensor | None,
+    key_scale: float,
+    value_scale: float,
+    kv_dtype: str,
+) -> None:
+    if soft_cap or not causal or any(x is not None for x in (alibi, sinks, dynamic_causal)):
+        raise NotImplementedError("The CPU platform has causal and sliding-window attention only.")
+    block_size = key_cache.shape[2]
+    for row, (length, start, end) in enumerate(spans(seq_lens, query_start_loc)):
+        reach = window if window > 0 else length
+        first_query = length - (end - start)
+        first_key = max(0, first_query - reach + 1)  # earlier blocks may have been freed
+        blocks = block_table[row, first_key // block_size : -(-length // block_size)]
+        visible = slice(first_key % block_size, first_key % block_size + length - first_key)
+        keys, values = (
+            cache.transpose(0, 1).index_select(1, blocks).flatten(1, 2)[None, :, visible]
+            for cache in (key_cache, value_cache)
+        )
+        mask = None
+        if end - start > 1:
+            distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)
+            mask = (distance >= 0) & (distance < reach)
+        queries = query[start:end].transpose(0, 1)[None]
+        heads = F.scaled_dot_product_attention(
+            queries, keys, values, mask, scale=scale, enable_gqa=True
+        )
+        out[start:end] = heads[0].transpose(0, 1)
+
+
+@op("out")
+def prepack_moe_weight(weight: Tensor, out: Tensor, isa: str) -> None:
+    out.copy_(weight)
+
+
+@op("out")
+def cpu_fused_moe(
+    out: Tensor,
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    weights: Tensor,
+    experts: Tensor,
+    skip_weighting: bool,
+    activation: str,
+    isa: str,
+) -> None:
+    if activation != "silu" or gate_up_bias is not None or down_bias is not None:
+        raise NotImplementedError("The CPU platform has SiLU experts without biases only.")
+    # Sorted by expert, each one's tokens are a slice, and its weights are read once.
+    chosen, order = experts.flatten().sort(stable=True)
+    used, counts = (t.tolist() for t in chosen.unique_consecutive(return_counts=True))
+    tokens = order // experts.shape[1]
+
+    def per_expert(inputs: Tensor, weight: Tensor) -> Tensor:
+        pairs = zip(inputs.split(counts), used, strict=True)
+        return torch.cat([F.linear(rows, weight[expert]) for rows, expert in pairs])
+
+    gate, up = per_expert(x[tokens], gate_up).chunk(2, -1)
+    y = per_expert(F.silu(gate) * up, down).float()
+    if not skip_weighting:
+        y *= weights.flatten()[order, None]
+    out.copy_(torch.zeros(x.shape, dtype=torch.float32).index_add_(0, tokens, y))

@@ -1,0 +1,68 @@
+"""vLLM's CPU platform, steered away from every compiled kernel that the CUDA wheel lacks."""
+
+import os
+from typing import Any
+
+import torch
+from vllm.config import CompilationMode, VllmConfig
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+DEFAULT_KV_CACHE_BYTES = 1 << 30
+DEFAULT_BLOCK_SIZE = 16
+
+
+class TorchCpuPlatform(CpuPlatform):
+    """Still reports `is_cpu()`, which selects vLLM's CPU worker, router and linear layers."""
+
+    @classmethod
+    def get_cpu_architecture(cls) -> CpuArchEnum:
+        return CpuArchEnum.OTHER  # X86 would demand the triton-cpu package
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.float32]  # steers `--dtype auto`: most CPUs only emulate bfloat16
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        from eaacd_vllm.cpu import layer_ops, runner_ops, sampler_ops  # noqa: F401
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+        compilation = vllm_config.compilation_config
+        if compilation.mode is None:  # compiling needs a C++ toolchain and takes minutes
+            compilation.mode = CompilationMode.NONE
+        compilation.custom_ops = ["none"]  # every CustomOp takes its PyTorch path
+        vllm_config.kernel_config.enable_jit_warmup = False
+
+        cache, model = vllm_config.cache_config, vllm_config.model_config
+        if cache.kv_cache_memory_bytes is None:  # else it takes most of the host's memory
+            cache.kv_cache_memory_bytes = DEFAULT_KV_CACHE_BYTES
+        if not cache.user_specified_block_size:
+            # vLLM's 128 suits its own kernels; the prefix cache only hits whole blocks.
+            cache.block_size, cache.user_specified_block_size = DEFAULT_BLOCK_SIZE, True
+        if model is not None and model.original_max_model_len is None:
+            model.original_max_model_len = -1  # shrink the context to fit the KV cache
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        # The engine process inherits these. Pinned or spinning threads crawl on a busy host.
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        parallel = vllm_config.parallel_config
+        executor = parallel.distributed_executor_backend
+        super().check_and_update_config(vllm_config)
+        parallel.distributed_executor_backend = executor  # vLLM adds a process just to pin it
+        if parallel.world_size > 1:
+            threads = max(1, len(os.sched_getaffinity(0)) // parallel.world_size)
+            os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """Under Triton's interpreter, replace the one vLLM kernel that it cannot run."""
+        from vllm.v1.sample.ops import topk_topp_sampler
+
+        def top_k_top_p(logits: torch.Tensor, k: Any, p: Any, **_: Any) -> torch.Tensor:
+            return topk_topp_sampler.apply_top_k_top_p_pytorch(logits, k, p)
+
+        topk_topp_sampler.apply_top_k_top_p_triton = top_k_top_p

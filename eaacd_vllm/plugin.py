@@ -1,0 +1,2 @@
+def register() -> None:
+    """Entry point."""
