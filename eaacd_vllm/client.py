@@ -1,0 +1,142 @@
+"""A small HTTP client of a running server, for the `eaacd` commands."""
+
+import argparse
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import httpx
+
+from eaacd_vllm.errors import UserError
+
+Json = dict[str, Any]
+
+
+def add_server_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)"
+    )
+    parser.add_argument("--api-key", help="default: $VLLM_API_KEY, then $OPENAI_API_KEY")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that others' text cannot drive a terminal."""
+    return "".join(
+        c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text
+    )
+
+
+class ServerError(UserError):
+    """The server answered with an HTTP error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    name: str  # what requests call the model
+    model: str  # its checkpoint
+    max_model_len: int
+    methods: list[str]
+    defaults: Json  # empty on a server started without --decoding
+
+
+class Client:
+    """Safe to share between threads."""
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        url = url.strip() if "://" in url else f"http://{url.strip()}"
+        self.url = url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
+        key = api_key or os.environ.get("VLLM_API_KEY") or os.environ.get("OPENAI_API_KEY")
+        key = (key or "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise UserError("The API key holds characters that cannot be sent in a header.")
+        try:
+            self._http = httpx.Client(
+                base_url=self.url,
+                headers={"Authorization": f"Bearer {key}"} if key else {},
+                # A loaded server may queue a request for any length of time.
+                timeout=httpx.Timeout(None, connect=10),
+                # Drop idle connections before vLLM does (5 s), or a request may meet a closed one.
+                limits=httpx.Limits(max_connections=None, keepalive_expiry=1),
+            )
+        except httpx.InvalidURL as error:
+            raise UserError(f"{url!r} is not a URL: {error}.") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    @cached_property
+    def info(self) -> ServerInfo:
+        try:
+            card = self.request("GET", "/v1/models")["data"][0]
+            name, length = card["id"], card["max_model_len"]
+        except (LookupError, TypeError):
+            raise UserError(f"{self.url} does not look like a vLLM server.") from None
+        try:
+            offer = self.request("GET", "/v1/decoding")
+        except ServerError as error:
+            if error.status != httpx.codes.NOT_FOUND:
+                raise
+            return ServerInfo(name, card["root"], length, ["plain"], {})
+        return ServerInfo(name, offer["model"], length, offer["methods"], offer["defaults"])
+
+    def require(self, method: str) -> None:
+        """Stock vLLM ignores unknown `vllm_xargs`: it would answer plainly under any name."""
+        if method not in self.info.methods:
+            raise UserError(
+                f"The server at {self.url} offers {', '.join(self.info.methods)}, not {method}: "
+                f"start it with --decoding {method}."
+            )
+
+    def tokenize(self, text: str, special_tokens: bool = True) -> list[int]:
+        return self._post("/tokenize", prompt=text, add_special_tokens=special_tokens)["tokens"]
+
+    def tokenize_chat(self, message: str) -> list[int]:
+        return self._post("/tokenize", messages=[{"role": "user", "content": message}])["tokens"]
+
+    def complete(self, **body: Any) -> Json:
+        return self._post("/v1/completions", **body)
+
+    def explain(self, **body: Any) -> Json:
+        """A completion, from `prompt` or `messages`, whose choices each carry a `trace`."""
+        if not self.info.defaults:
+            raise UserError(f"The server at {self.url} gives no traces: start it with --decoding.")
+        return self._post("/v1/decoding/explain", **body)
+
+    def _post(self, path: str, **body: Any) -> Json:
+        return self.request("POST", path, {"model": self.info.name, **body})
+
+    def request(self, verb: str, path: str, body: Json | None = None) -> Json:
+        try:
+            try:
+                response = self._http.request(verb, path, json=body)
+            except (httpx.RemoteProtocolError, httpx.ReadError):
+                # Every route here is safe to repeat, and proxies close connections at will.
+                response = self._http.request(verb, path, json=body)
+        except httpx.HTTPError as error:
+            cause = str(error) or type(error).__name__
+            raise UserError(f"No answer from {self.url} ({cause}). Is the server up?") from None
+        except UnicodeEncodeError:
+            raise UserError("The text to send is not valid Unicode.") from None
+        if not response.is_success:
+            raise ServerError(self._complaint(response, path), response.status_code)
+        try:
+            return response.json()
+        except ValueError:
+            raise UserError(f"{self.url} does not look like a vLLM server.") from None
+
+    def _complaint(self, response: httpx.Response, path: str) -> str:
+        if response.status_code == httpx.codes.UNAUTHORIZED:
+            return f"{self.url} wants a valid API key: pass --api-key or set VLLM_API_KEY."
+        try:
+            cause = response.json()["error"]["message"]
+        except (ValueError, LookupError, TypeError):
+            cause = response.reason_phrase
+        return f"{self.url}{path} answered {response.status_code}: {printable(str(cause))[:500]}"
