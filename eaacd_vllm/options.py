@@ -32,27 +32,38 @@ class _Strict(BaseModel):
 class Options(_Strict):
     """What a request may set. Each description completes "KEY must be ..."."""
 
-    decoding: MethodName = Field("eaacd", description=f"one of {', '.join(METHOD_NAMES)}")
-    plausibility: float | None = Field(None, ge=0, le=1, description="a number from 0 to 1")
-    score_from: int = Field(0, ge=0, lt=2**31, description="a token index, 0 or more")
+    decoding: MethodName = Field(default="eaacd", description=f"one of {', '.join(METHOD_NAMES)}")
+    plausibility: float | None = Field(default=None, ge=0, le=1, description="a number from 0 to 1")
+    score_from: int = Field(default=0, ge=0, lt=2**31, description="a token index, 0 or more")
 
     eaacd_shadow: Literal["query", "reencode", "none"] = Field(
-        "query", description="query, reencode or none"
+        default="query", description="query, reencode or none"
     )
-    eaacd_groups: int = Field(3, ge=2, description="a whole number from 2 to max_groups")
-    eaacd_beta: float = Field(3.0, gt=0, le=_LARGE, description="a number above 0, at most 1e6")
-    eaacd_threshold: float | None = Field(None, ge=0, le=1, description="a number from 0 to 1")
-    eaacd_gates: Literal["group", "raw"] = Field("group", description="group or raw")
-    eaacd_experts: Literal["all", "routed"] = Field("all", description="all or routed")
+    eaacd_groups: int = Field(default=3, ge=2, description="a whole number from 2 to max_groups")
+    eaacd_beta: float = Field(
+        default=3.0, gt=0, le=_LARGE, description="a number above 0, at most 1e6"
+    )
+    eaacd_threshold: float | None = Field(
+        default=None, ge=0, le=1, description="a number from 0 to 1"
+    )
+    eaacd_gates: Literal["group", "raw"] = Field(default="group", description="group or raw")
+    eaacd_experts: Literal["all", "routed"] = Field(default="all", description="all or routed")
     eaacd_reliability: Literal["full", "confidence", "consistency", "router"] = Field(
-        "full", description="full, confidence, consistency or router"
+        default="full", description="full, confidence, consistency or router"
+    )
+    eaacd_entropies: Literal["needed", "always"] = Field(
+        default="needed", description="needed or always"
     )
 
-    cd_temperature: float = Field(0.5, ge=1e-3, le=_LARGE, description="a number from 0.001 to 1e6")
-    dola_layers: Literal["low", "high"] = Field("low", description="low or high")
-    end_lambda: float = Field(1.0, ge=0, le=_LARGE, description="a number from 0 to 1e6")
-    scmoe_beta: float = Field(0.5, ge=0, le=_LARGE, description="a number from 0 to 1e6")
-    scmoe_rank: int = Field(2, ge=1, description="a whole number from 1 to the number of experts")
+    cd_temperature: float = Field(
+        default=0.5, ge=1e-3, le=_LARGE, description="a number from 0.001 to 1e6"
+    )
+    dola_layers: Literal["low", "high"] = Field(default="low", description="low or high")
+    end_lambda: float = Field(default=1.0, ge=0, le=_LARGE, description="a number from 0 to 1e6")
+    scmoe_beta: float = Field(default=0.5, ge=0, le=_LARGE, description="a number from 0 to 1e6")
+    scmoe_rank: int = Field(
+        default=2, ge=1, description="a whole number from 1 to the number of experts"
+    )
 
     @property
     def cutoff(self) -> float:
@@ -65,11 +76,13 @@ class Options(_Strict):
 class StartupOptions(_Strict):
     """What loads or sizes something, so only `--decoding-config` may set it."""
 
-    cd_amateur: str | None = Field(None, description="a model name or path")
-    risk_model: str | None = Field(None, description="the path of a file from `eaacd tune --risk`")
-    max_groups: int = Field(8, ge=2, le=64, description="a whole number from 2 to 64")
-    max_reencode_len: int = Field(2048, ge=1, description="a whole number above 0")
-    max_reencode_tokens: int = Field(262_144, ge=1, description="a whole number above 0")
+    cd_amateur: str | None = Field(default=None, description="a model name or path")
+    risk_model: str | None = Field(
+        default=None, description="the path of a file from `eaacd tune --risk`"
+    )
+    max_groups: int = Field(default=8, ge=2, le=64, description="a whole number from 2 to 64")
+    max_reencode_len: int = Field(default=2048, ge=1, description="a whole number above 0")
+    max_reencode_tokens: int = Field(default=262_144, ge=1, description="a whole number above 0")
 
 
 _KEYS = (*Options.model_fields, *StartupOptions.model_fields)

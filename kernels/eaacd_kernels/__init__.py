@@ -1,1 +1,29 @@
-"""Triton kernels, each beside its PyTorch twin."""
+"""Triton kernels, each beside its PyTorch twin.
+
+A public function `name` runs `name_triton` on a GPU or under Triton's interpreter, and
+`name_torch` elsewhere. The Triton paths never wait for the device, so CUDA graphs can hold them.
+
+Shapes: R rows, K experts, D hidden size, V vocabulary, H query heads, G KV heads, S head size,
+L positions.
+"""
+
+from eaacd_kernels.attention_weights import attention_weights
+from eaacd_kernels.backend import uses_triton
+from eaacd_kernels.cluster import cluster
+from eaacd_kernels.contrast import contrast
+from eaacd_kernels.entropy import expert_entropy, merge_entropy
+from eaacd_kernels.masked_attention import masked_attention
+from eaacd_kernels.paged import PagedKV
+from eaacd_kernels.reliability import reliability
+
+__all__ = [
+    "PagedKV",
+    "attention_weights",
+    "cluster",
+    "contrast",
+    "expert_entropy",
+    "masked_attention",
+    "merge_entropy",
+    "reliability",
+    "uses_triton",
+]

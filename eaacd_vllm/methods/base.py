@@ -1,0 +1,121 @@
+"""What a method is, and what it may ask of the model."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from eaacd_vllm.methods.head import Head
+from eaacd_vllm.options import Options, ServerOptions
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The facts about a model that limit a method's options."""
+
+    layers: int
+    experts: int
+    top_k: int
+    tied_embeddings: bool
+
+
+class Experts(NamedTuple):
+    hidden: Tensor  # [R, K, D], float32: the final hidden state had each expert been routed alone
+    gates: Tensor  # [R, K]: the router's softmax over all experts
+    routed: Tensor  # [R, K]: whether the router chose the expert
+
+
+class Rows(Protocol):
+    """R positions that have just been through the model."""
+
+    head: Head
+    hidden: Tensor  # [R, D]: the model's own final hidden state
+    positions: Tensor  # [R]
+
+    def experts(self) -> Experts:
+        """Every expert of the last layer."""
+
+    def attention(self) -> tuple[Tensor, int]:
+        """The last layer's head-averaged attention weights [R, L], and its window."""
+
+    def shadow(self, mask: Tensor, reencode: bool) -> Tensor | None:
+        """`experts().hidden` with `mask` [R, L] hidden from attention, or None if unchanged."""
+
+    def residual(self, layer: int) -> Tensor:
+        """[R, D]: the residual stream after this many decoder layers."""
+
+    def weak_logits(self) -> Tensor:
+        """[R, V] from the method's second model: SCMoE's weak routing, or CD's amateur."""
+
+
+class Decision(NamedTuple):
+    """How EAACD reached each row's logits. M is the most groups that a row may have."""
+
+    group: Tensor  # [R, K]: 0 is the high group, 1 and up the low ones, -1 unused
+    reliability: Tensor  # [R, K]: T of each expert's group
+    penalties: Tensor  # [R, M - 1]: G_j
+    mask: Tensor  # [R, L]
+    used_entropies: Tensor  # [R]
+
+
+class Contrast(NamedTuple):
+    logits: Tensor  # [R, V]: the method's, before any plausibility cut-off
+    plain: Tensor  # [R, V]: z
+    uncertainty: Tensor  # [R]: λ
+    decision: Decision | None = None
+
+    @classmethod
+    def of(cls, logits: Tensor, plain: Tensor) -> "Contrast":
+        """Round float32 `logits` to the model's dtype, as vLLM's own are."""
+        limit = torch.finfo(plain.dtype).max
+        return cls(logits.clamp(-limit, limit).to(plain.dtype), plain, uncertainty(plain))
+
+
+class Method:
+    """A function from rows to logits. The defaults suit a method with no options."""
+
+    keeps_implausible = False  # whether tokens outside the cut-off keep z, instead of −∞
+
+    def __init__(self, shape: Shape, server: ServerOptions) -> None:
+        self.shape, self.server = shape, server
+
+    def __call__(self, rows: Rows, settings: Tensor, variant: Any) -> Contrast:
+        """`settings` [options, R] holds each row's `self.settings`; all rows share `variant`."""
+        raise NotImplementedError
+
+    def settings(self, options: Options) -> Sequence[float]:
+        """The options that may differ between the rows of one call."""
+        return ()
+
+    def variant(self, options: Options) -> Hashable:
+        """The options that change what is run, so their rows cannot share a call."""
+        return None
+
+    def variants(self) -> Sequence[Options]:
+        """Options that reach every variant, the costliest first. Start-up rehearses each."""
+        return [Options()]
+
+    def is_static(self, variant: Any) -> bool:
+        """Whether to hold this variant in CUDA graphs: it must never wait for the device."""
+        return False
+
+    def residual_layers(self) -> Sequence[int]:
+        """Every layer that the method may pass to `Rows.residual`."""
+        return ()
+
+    def check(self, options: Options) -> None:
+        """Raise `UserError` if this model cannot serve these options."""
+
+
+def uncertainty(logits: Tensor) -> Tensor:
+    """λ = entropy(softmax(z)) / ln V."""
+    return torch.special.entr(logits.float().softmax(-1)).sum(-1) / math.log(logits.shape[-1])
+
+
+def plausible(plain: Tensor, cutoff: Tensor, allowed: Tensor | None) -> Tensor:
+    """P(a) [R, V]: tokens with p ≥ a·max p, the maximum taken over the `allowed` ones."""
+    candidates = plain if allowed is None else plain.masked_fill(~allowed, -math.inf)
+    return plain >= candidates.amax(-1, keepdim=True).float() + cutoff.log()[:, None]

@@ -1,0 +1,24 @@
+"""The two controls, which every server offers."""
+
+from torch import Tensor
+
+from eaacd_vllm.methods.base import Contrast, Method, Rows, uncertainty
+
+
+class Plain(Method):
+    """z. Runs only for a cut-off or a trace; other plain rows never leave stock vLLM."""
+
+    def __call__(self, rows: Rows, settings: Tensor, variant: None) -> Contrast:
+        z = rows.head.project(rows.hidden)
+        return Contrast(z, z, uncertainty(z))
+
+
+class Temper(Method):
+    """(1 − λ)·z: EAACD's flattening, with no experts."""
+
+    def __call__(self, rows: Rows, settings: Tensor, variant: None) -> Contrast:
+        z = rows.head.project(rows.hidden)
+        weight = uncertainty(z)
+        # Shifted to a maximum of 0, so that rounding cannot tie the best token with another.
+        shifted = z.float() - z.amax(-1, keepdim=True)
+        return Contrast(((1 - weight[:, None]) * shifted).to(z.dtype), z, weight)

@@ -1,0 +1,98 @@
+"""Attention weights over the paged cache, averaged over heads, with no [R, H, L] tensor."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eaacd_kernels.backend import dispatch, dot
+from eaacd_kernels.paged import (
+    BLOCK_POSITIONS,
+    PagedKV,
+    attend,
+    contexts,
+    dense_heads,
+    load_vectors,
+    locate,
+    tile_shape,
+)
+
+_MAX_SPLITS = 64
+
+
+def attention_weights_torch(
+    query: Tensor, cache: PagedKV, requests: Tensor, positions: Tensor, length: int
+) -> Tensor:
+    """[R, `length`] weights from each `query` [R, H, S] to positions up to its own; 0 elsewhere.
+
+    Row r belongs to row `requests[r]` of the block table, and stands at `positions[r]`.
+    """
+    weights = query.new_zeros((len(query), length), dtype=torch.float32)
+    for context in contexts(query, cache, requests, positions):
+        weights[context.rows, context.span] = context.scores.softmax(-1).mean((0, 1))
+    return weights
+
+
+# I_i = mean over heads h of exp(q_h·k_i·scale − lse_h), with lse_h from a first pass.
+@triton.jit(do_not_specialize=["length"])
+def _attention_weights_kernel(
+    query: tl.tensor,
+    keys: tl.tensor,
+    table: tl.tensor,
+    requests: tl.tensor,
+    positions: tl.tensor,
+    log_mass: tl.tensor,
+    weights: tl.tensor,
+    query_stride: int,
+    block_stride: int,
+    head_stride: int,
+    slot_stride: int,
+    table_stride: int,
+    length: int,
+    scale: float,
+    window: int,
+    G: tl.constexpr,
+    GROUP: tl.constexpr,
+    S: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+) -> None:
+    row, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    end = tl.load(positions + row).to(tl.int32) + 1
+    table += tl.load(requests + row) * table_stride
+    real = tl.arange(0, BLOCK_H) < GROUP
+
+    for start in range(tl.maximum(end - window, 0) + split * BLOCK_L, end, splits * BLOCK_L):
+        at = start + tl.arange(0, BLOCK_L)
+        valid = at < end
+        offsets = locate(table, at, valid, block_stride, slot_stride, BLOCK_SIZE)
+        total = tl.zeros([BLOCK_L], tl.float32)
+        for kv_head in range(G):
+            head = kv_head * GROUP + tl.arange(0, BLOCK_H)
+            q = load_vectors(query + row * query_stride, head * S, real, S, BLOCK_S)
+            k = load_vectors(keys, offsets, valid, S, BLOCK_S)
+            scores = dot(q, tl.trans(k), tl.zeros([BLOCK_H, BLOCK_L], tl.float32)) * scale
+            scores -= tl.load(log_mass + row * G * GROUP + head, real, 0.0)[:, None]
+            total += tl.sum(tl.exp(tl.where(real[:, None] & valid[None, :], scores, -1e30)), 0)
+            offsets += head_stride
+        tl.store(weights + row * length + at, total / (G * GROUP), valid)
+
+
+def attention_weights_triton(
+    query: Tensor, cache: PagedKV, requests: Tensor, positions: Tensor, length: int
+) -> Tensor:
+    query = dense_heads(query)
+    log_mass, _ = attend(query, cache, requests, positions, None, scores_only=True)
+    weights = query.new_zeros((len(query), length), dtype=torch.float32)
+    splits = min(_MAX_SPLITS, triton.cdiv(length, BLOCK_POSITIONS))
+    _attention_weights_kernel[(len(query), splits)](
+        query, cache.keys, cache.table, requests, positions, log_mass.logsumexp(-1), weights,
+        query.stride(0), *cache.keys.stride()[:3], cache.table.stride(0), length,
+        cache.scale, cache.window, cache.keys.shape[1], **tile_shape(query, cache), num_stages=2,
+    )  # fmt: skip
+    return weights
+
+
+attention_weights = dispatch(attention_weights_triton, attention_weights_torch)

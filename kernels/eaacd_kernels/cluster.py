@@ -1,0 +1,83 @@
+"""Agglomerative clustering with average linkage. A group is named by its lowest expert index."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eaacd_kernels.backend import dispatch
+
+
+def cluster_torch(distance: Tensor, present: Tensor, groups: Tensor) -> Tensor:
+    """Each expert's group [R, K], or -1 where not `present` [R, K].
+
+    Merges until `groups` [R] remain. `distance` [R, K, K] must be exactly symmetric.
+    """
+    rows, experts = present.shape
+    row = torch.arange(rows, device=present.device)
+    expert = torch.arange(experts, device=present.device)
+    pairs = present[:, :, None] & present[:, None, :] & (expert[:, None] != expert)
+    distance = distance.masked_fill(~pairs, math.inf)
+    leader = torch.where(present, expert, -1)
+    size = torch.ones_like(distance[:, 0])
+    merges = present.sum(-1) - groups
+    for step in range(int(merges.max())):
+        closest = distance.flatten(1).argmin(-1)  # the first minimum, so i < j
+        i, j = closest // experts, closest % experts
+        size_i, size_j = size[row, i, None], size[row, j, None]
+        merged = (size_i * distance[row, i] + size_j * distance[row, j]) / (size_i + size_j)
+        distance[row, i] = distance[row, :, i] = merged
+        distance[row, j] = distance[row, :, j] = math.inf
+        size[row, i] = (size_i + size_j)[:, 0]
+        leader = torch.where((leader == j[:, None]) & (step < merges)[:, None], i[:, None], leader)
+    return leader.int()
+
+
+# Merging the closest pair i < j:  d(i ∪ j, k) = (|i|·d(i, k) + |j|·d(j, k)) / (|i| + |j|)
+@triton.jit
+def _cluster_kernel(
+    distance: tl.tensor,
+    present: tl.tensor,
+    groups: tl.tensor,
+    out: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    e = tl.arange(0, BLOCK_K)
+    a, b = e[:, None], e[None, :]
+    live = tl.load(present + row * K + e, e < K, 0) != 0
+    pairs = live[:, None] & live[None, :] & (a != b)
+    d = tl.load(distance + (row * K + a) * K + b, pairs, float("inf"))
+    leader = tl.where(live, e, -1)
+    size = tl.full([BLOCK_K], 1.0, tl.float32)
+
+    for _ in range(tl.sum(live.to(tl.int32), 0) - tl.load(groups + row).to(tl.int32)):
+        i = tl.argmin(tl.min(d, 1), 0)
+        from_i = tl.min(tl.where(a == i, d, float("inf")), 0)
+        j = tl.argmin(from_i, 0)
+        from_j = tl.min(tl.where(a == j, d, float("inf")), 0)
+        size_i = tl.sum(tl.where(e == i, size, 0.0), 0)
+        size_j = tl.sum(tl.where(e == j, size, 0.0), 0)
+        merged = (size_i * from_i + size_j * from_j) / (size_i + size_j)
+        d = tl.where(a == i, merged[None, :], tl.where(b == i, merged[:, None], d))
+        d = tl.where((a == j) | (b == j), float("inf"), d)
+        size = tl.where(e == i, size_i + size_j, size)
+        leader = tl.where(leader == j, i, leader)
+    tl.store(out + row * K + e, leader, e < K)
+
+
+def cluster_triton(distance: Tensor, present: Tensor, groups: Tensor) -> Tensor:
+    rows, experts = present.shape
+    block = triton.next_power_of_2(experts)
+    leader = torch.empty_like(present, dtype=torch.int32, memory_format=torch.contiguous_format)
+    _cluster_kernel[(rows,)](
+        distance.contiguous(), present.contiguous(), groups.contiguous(), leader,
+        experts, block, num_warps=4 if block <= 64 else 8,
+    )  # fmt: skip
+    return leader
+
+
+cluster = dispatch(cluster_triton, cluster_torch)

@@ -1,0 +1,95 @@
+"""Attention for a token that is run again: the cache before it, less a mask, and its fresh self."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eaacd_kernels.backend import dispatch
+from eaacd_kernels.paged import PagedKV, attend, contexts, dense_heads, load_vectors
+
+
+def masked_attention_torch(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: PagedKV,
+    requests: Tensor,
+    positions: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+) -> None:
+    """Write [R, H, S] to the contiguous `out`. `mask` [R, L] is true at hidden positions.
+
+    `key` and `value` [R, G, S] stand in for what the cache holds at each row's own position.
+    """
+    grouped = query.unflatten(1, (key.shape[1], -1)).float()
+    own_scores = torch.einsum("rghs,rgs->ghr", grouped, key.float())[..., None] * cache.scale
+    for rows, span, scores, index in contexts(query, cache, requests, positions):
+        hidden = positions[rows, None] == torch.arange(span.start, span.stop, device=out.device)
+        if mask is not None:
+            hidden |= mask[rows, span]
+        scores = torch.cat([scores.masked_fill_(hidden, -torch.inf), own_scores[:, :, rows]], -1)
+        weights = scores.softmax(-1)
+        heads = torch.einsum("ghrl,lgs->rghs", weights[..., :-1], cache.values[index].float())
+        heads += weights[..., -1:].permute(2, 0, 1, 3) * value[rows, :, None]
+        out[rows] = heads.flatten(1, 2).to(out.dtype)
+
+
+# The softmax-weighted mean of the slices' outputs, with the fresh token as one more slice.
+@triton.jit
+def _masked_attention_kernel(
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    log_mass: tl.tensor,
+    outputs: tl.tensor,
+    out: tl.tensor,
+    query_stride: int,
+    key_stride: int,
+    value_stride: int,
+    scale: float,
+    GROUP: tl.constexpr,
+    S: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    s = tl.arange(0, BLOCK_S)
+    q = tl.load(query + row * query_stride + head * S + s, s < S, 0.0).to(tl.float32)
+    k = tl.load(key + row * key_stride + head // GROUP * S + s, s < S, 0.0).to(tl.float32)
+    v = tl.load(value + row * value_stride + head // GROUP * S + s, s < S, 0.0).to(tl.float32)
+    own_score = tl.sum(q * k, 0) * scale
+
+    slot = row * tl.num_programs(1) + head
+    splits = slot * SPLITS + tl.arange(0, SPLITS)
+    scores = tl.load(log_mass + splits)
+    top = tl.maximum(tl.max(scores, 0), own_score)
+    weights, own_weight = tl.exp(scores - top), tl.exp(own_score - top)
+    total = tl.sum(weights[:, None] * load_vectors(outputs, splits * S, splits >= 0, S, BLOCK_S), 0)
+    tl.store(
+        out + slot * S + s, (total + own_weight * v) / (tl.sum(weights, 0) + own_weight), s < S
+    )
+
+
+def masked_attention_triton(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: PagedKV,
+    requests: Tensor,
+    positions: Tensor,
+    mask: Tensor | None,
+    out: Tensor,
+) -> None:
+    query, key, value = map(dense_heads, (query, key, value))
+    rows, heads, size = query.shape
+    log_mass, outputs = attend(query, cache, requests, positions, mask, scores_only=False)
+    _masked_attention_kernel[(rows, heads)](
+        query, key, value, log_mass, outputs, out, query.stride(0), key.stride(0), value.stride(0),
+        cache.scale, heads // key.shape[1], size, log_mass.shape[-1], triton.next_power_of_2(size),
+        num_warps=1,
+    )  # fmt: skip
+
+
+masked_attention = dispatch(masked_attention_triton, masked_attention_torch)

@@ -1,0 +1,191 @@
+"""Reading vLLM's paged KV cache: what both attention kernels share."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from eaacd_kernels.backend import dot
+
+BLOCK_POSITIONS = 64
+_PROGRAMS = 256  # enough to fill a large GPU
+_MAX_SPLITS = 16
+
+
+class PagedKV(NamedTuple):
+    """One layer's cache. Blocks outside a sliding window may have been freed, and may hold NaN."""
+
+    keys: Tensor  # [blocks, G, block size, S], contiguous in S only
+    values: Tensor  # with the same strides
+    table: Tensor  # [requests, blocks per request]
+    scale: float
+    window: int  # positions a query sees, its own included
+
+    def locate(self, request: Tensor | int, positions: Tensor) -> tuple[Tensor, slice, Tensor]:
+        """The index of these positions in `keys` or `values`, which selects [positions, G, S]."""
+        block_size = self.keys.shape[2]
+        blocks = self.table[request, positions // block_size].long()
+        return blocks, slice(None), positions % block_size
+
+
+class Context(NamedTuple):
+    """What the rows of one request can see, for the twins."""
+
+    rows: Tensor  # [r]
+    span: slice  # of l positions
+    scores: Tensor  # [G, H / G, r, l], in float32; -inf outside each row's window and past it
+    index: tuple[Tensor, slice, Tensor]
+
+
+def contexts(
+    query: Tensor, cache: PagedKV, requests: Tensor, positions: Tensor
+) -> Iterator[Context]:
+    """Rows of one request share a single read of its keys."""
+    for request in requests.unique().tolist():
+        rows = (requests == request).nonzero()[:, 0]
+        at = positions[rows]
+        span = slice(max(0, int(at.min()) - cache.window + 1), int(at.max()) + 1)
+        seen = torch.arange(span.start, span.stop, device=query.device)
+        index = cache.locate(request, seen)
+        grouped = query[rows].unflatten(1, (cache.keys.shape[1], -1)).float()
+        scores = torch.einsum("rghs,lgs->ghrl", grouped * cache.scale, cache.keys[index].float())
+        distance = at[:, None] - seen
+        scores.masked_fill_((distance < 0) | (distance >= cache.window), -torch.inf)
+        yield Context(rows, span, scores, index)
+
+
+@triton.jit
+def locate(
+    table: tl.tensor,
+    at: tl.tensor,
+    valid: tl.tensor,
+    block_stride: int,
+    slot_stride: int,
+    BLOCK_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Offsets of positions `at` in the cache, which can be larger than int32 reaches."""
+    block = tl.load(table + at // BLOCK_SIZE, valid, 0).to(tl.int64)
+    return block * block_stride + (at % BLOCK_SIZE) * slot_stride
+
+
+@triton.jit
+def load_vectors(
+    base: tl.tensor, offsets: tl.tensor, valid: tl.tensor, S: tl.constexpr, BLOCK_S: tl.constexpr
+) -> tl.tensor:
+    """One head-sized vector per offset, and zeros where not `valid`."""
+    s = tl.arange(0, BLOCK_S)[None, :]
+    return tl.load(base + offsets[:, None] + s, valid[:, None] & (s < S), 0.0)
+
+
+# Flash decoding: each program takes a slice of one row's context for one KV head's queries.
+@triton.jit(do_not_specialize=["mask_stride"])
+def _attend_kernel(
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    requests: tl.tensor,
+    positions: tl.tensor,
+    mask: tl.tensor,
+    out_log_mass: tl.tensor,
+    out_values: tl.tensor,
+    query_stride: int,
+    block_stride: int,
+    head_stride: int,
+    slot_stride: int,
+    table_stride: int,
+    mask_stride: int,
+    scale: float,
+    window: int,
+    OWN_POSITION: tl.constexpr,
+    GROUP: tl.constexpr,
+    S: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+) -> None:
+    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    position = tl.load(positions + row).to(tl.int32)
+    first, end = tl.maximum(position - window + 1, 0), position + OWN_POSITION
+    table += tl.load(requests + row) * table_stride
+    real = tl.arange(0, BLOCK_H) < GROUP
+    head = kv_head * GROUP + tl.arange(0, BLOCK_H)
+    q = load_vectors(query + row * query_stride, head * S, real, S, BLOCK_S)
+
+    top = tl.full([BLOCK_H], -1e30, tl.float32)  # finite, so an all-masked tile gives no NaN
+    mass = tl.zeros([BLOCK_H], tl.float32)
+    total = tl.zeros([BLOCK_H, BLOCK_S], tl.float32)
+    for start in range(first + split * BLOCK_L, end, splits * BLOCK_L):
+        at = start + tl.arange(0, BLOCK_L)
+        valid = at < end
+        if mask is not None:
+            valid &= tl.load(mask + row * mask_stride + at, valid, 1) == 0
+        offsets = locate(table, at, valid, block_stride, slot_stride, BLOCK_SIZE)
+        k = load_vectors(keys + kv_head * head_stride, offsets, valid, S, BLOCK_S)
+        scores = dot(q, tl.trans(k), tl.zeros([BLOCK_H, BLOCK_L], tl.float32)) * scale
+        scores = tl.where(valid[None, :], scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        decay, p = tl.exp(top - new_top), tl.exp(scores - new_top[:, None])
+        top, mass = new_top, mass * decay + tl.sum(p, 1)
+        if out_values is not None:
+            v = load_vectors(values + kv_head * head_stride, offsets, valid, S, BLOCK_S)
+            total = dot(p.to(v.dtype), v, total * decay[:, None])
+
+    mass = tl.maximum(mass, 1e-30)
+    out = (row * tl.num_programs(1) * GROUP + head) * splits + split
+    tl.store(out_log_mass + out, top + tl.log(mass), real)
+    if out_values is not None:
+        s = tl.arange(0, BLOCK_S)[None, :]
+        tl.store(out_values + out[:, None] * S + s, total / mass[:, None], real[:, None] & (s < S))
+
+
+def tile_shape(query: Tensor, cache: PagedKV) -> dict[str, int]:
+    """The compile-time shape arguments. `tl.dot` needs at least 16 along each side."""
+    group, size = query.shape[1] // cache.keys.shape[1], query.shape[2]
+    return {
+        "GROUP": group,
+        "S": size,
+        "BLOCK_SIZE": cache.keys.shape[2],
+        "BLOCK_H": max(16, triton.next_power_of_2(group)),
+        "BLOCK_S": max(16, triton.next_power_of_2(size)),
+        "BLOCK_L": BLOCK_POSITIONS,
+    }
+
+
+def dense_heads(x: Tensor) -> Tensor:
+    """[R, heads, S] with any row stride, so slices of a fused QKV output need no copy."""
+    return x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()
+
+
+def attend(
+    query: Tensor,
+    cache: PagedKV,
+    requests: Tensor,
+    positions: Tensor,
+    mask: Tensor | None,
+    *,
+    scores_only: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Log-sum-exp [R, H, splits] and output [R, H, splits, S] over each slice of the context.
+
+    With `scores_only` the context includes the row's own position, and there is no output.
+    """
+    rows, heads, size = query.shape
+    kv_heads = cache.keys.shape[1]
+    longest = triton.cdiv(cache.table.shape[1] * cache.keys.shape[2], BLOCK_POSITIONS)
+    wanted = min(_MAX_SPLITS, longest, triton.cdiv(_PROGRAMS, rows * kv_heads))
+    splits = triton.next_power_of_2(wanted)
+    log_mass = query.new_empty((rows, heads, splits), dtype=torch.float32)
+    outputs = None if scores_only else log_mass.new_empty((rows, heads, splits, size))
+    _attend_kernel[(rows, kv_heads, splits)](
+        query, cache.keys, cache.values, cache.table, requests, positions, mask, log_mass, outputs,
+        query.stride(0), *cache.keys.stride()[:3], cache.table.stride(0),
+        0 if mask is None else mask.stride(0), cache.scale, cache.window,
+        OWN_POSITION=int(scores_only), **tile_shape(query, cache), num_stages=2,
+    )  # fmt: skip
+    return log_mass, outputs
