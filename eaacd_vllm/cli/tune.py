@@ -1,0 +1,100 @@
+"""`eaacd tune`: pick a method and its options or, with --risk, fit a risk model."""
+
+import argparse
+import json
+import shlex
+from pathlib import Path
+
+from eaacd_vllm.client import Client, printable
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.evaluation import arguments
+from eaacd_vllm.evaluation.journal import Journal
+from eaacd_vllm.evaluation.methods import parse_method, parse_methods
+from eaacd_vllm.evaluation.tasks import TASKS, Task
+
+DEFAULT_ERROR_RATE = 0.2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--task", default="custom", help=f"{', '.join(TASKS)} (the default: your own --data)")
+    add("--methods", nargs="+", help="as for eval (default: a grid; with --risk, the server's)")
+    add("--output", type=Path, required=True, metavar="FILE", help="use it again to resume")
+    add("--risk", action="store_true", help="fit the probability that an answer is wrong")
+    add(
+        "--error-rate",
+        type=float,
+        help=f"with --risk: the share of wrong answers to allow (default: {DEFAULT_ERROR_RATE})",
+    )
+    arguments.add_shared_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    task = arguments.configured_task(args.task, args)
+    _check_output(args.output)
+    if args.error_rate is not None and not (args.risk and 0 < args.error_rate < 1):
+        raise UserError("--error-rate goes with --risk, and is a share between 0 and 1, like 0.2.")
+    specs = arguments.split_list(args.methods or [])
+    if any(parse_method(spec).endorse for spec in specs):
+        raise UserError("endorse runs in a client, so no server file can hold it: use eaacd eval.")
+    if args.risk and len(specs) > 1:
+        raise UserError("A risk model is fitted on one method's answers: give --methods only one.")
+
+    with Client(args.url, args.api_key) as client:
+        if args.risk and not client.info.defaults:
+            raise UserError(
+                f"The server at {client.url} gives no traces: start it with --decoding."
+            )
+        _tune(client, task, specs, args)
+
+
+def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace) -> None:
+    from eaacd_vllm.evaluation import calibration, dataset, display, results, tuning
+    from eaacd_vllm.evaluation.runner import Runner
+
+    if args.risk:
+        methods = [parse_method(specs[0] if specs else client.info.defaults["decoding"])]
+    else:
+        methods = parse_methods(specs or tuning.default_grid(client))
+    data = dataset.load(task, args.data, args.limit, args.seed)
+    display.warn_of_cues(data, "Tuning uses the normalised text.")
+    folder = _run_folder(args.output)
+    runner = Runner(client, Journal(folder), args.concurrency, args.chat, args.max_context)
+    runner.check(methods)
+    if args.risk:
+        tuned = calibration.tune(runner, data, methods[0], args.error_rate or DEFAULT_ERROR_RATE)
+    else:
+        tuned = tuning.tune(runner, data, methods)
+
+    for found in tuned.tasks:
+        display.show_task(found)
+    report = results.Report(
+        model=client.info.model,
+        settings=arguments.settings(args),
+        methods={method.label: method.options_on(client) for method in methods},
+        verdict=tuned.verdict,
+        tasks=tuned.tasks,
+    )
+    display.save(report, folder)
+    try:
+        args.output.write_text(json.dumps(tuned.content, indent=2) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"Cannot write {args.output}: {error.strerror}.") from None
+    config = json.dumps({"risk_model": str(args.output)}) if args.risk else str(args.output)
+    flags = f"--decoding {tuned.choice.decoding} --decoding-config {shlex.quote(config)}"
+    print(printable(f"Wrote {args.output}; serve it with {flags}"))
+    if tuned.choice.decoding == "cd":
+        print("Add your cd_amateur to that configuration.")
+    print(f"\nVerdict: {printable(tuned.verdict)}")
+
+
+def _run_folder(output: Path) -> Path:
+    return output.with_name(f"{output.stem}-run")
+
+
+def _check_output(path: Path) -> None:
+    """A slip of the tab key must not replace someone's questions or hand-written settings."""
+    if path.is_dir():
+        raise UserError(f"--output names the file to write, and {path} is a folder.")
+    if path.is_file() and not (_run_folder(path) / "journal.jsonl").exists():
+        raise UserError(f"{path} exists and is not from eaacd tune: choose another --output.")

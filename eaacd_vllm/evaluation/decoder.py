@@ -1,0 +1,132 @@
+"""One method's scores and answers, from the journal if it has them and else from the server."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from eaacd_vllm.client import Json
+from eaacd_vllm.evaluation.endorsement import Endorser, supported_facts, with_facts
+from eaacd_vllm.evaluation.journal import Journal, key_of
+from eaacd_vllm.evaluation.methods import Method
+from eaacd_vllm.evaluation.scoring import Prompts, Tokens, shared_length, token_logprobs
+from eaacd_vllm.evaluation.tasks import Task
+from eaacd_vllm.risk import LOWEST_LOGPROB, Trace
+
+
+@dataclass(frozen=True)
+class Score:
+    logprobs: list[float]  # one for each token of a choice
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    confidence: float  # its tokens' mean log-probability; for Self-Endorsement, its support
+    seconds: float
+    trace: Trace = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One item's work, planned before the clock starts."""
+
+    run: Callable[[], Sequence[Score] | Answer]
+    context: Tokens  # what it will read from the prefix cache; empty if the journal has it all
+
+
+class Decoder:
+    def __init__(
+        self, method: Method, task: Task, prompts: Prompts, journal: Journal, traced: bool = False
+    ) -> None:
+        self.method, self.task, self.prompts, self.journal = method, task, prompts, journal
+        self.client, self.traced = prompts.client, traced
+        self._identity = (
+            self.client.info.model,
+            method.options_on(self.client),
+            method.endorse and method.endorse.model_dump(),
+        )
+
+    def scoring(self, prompt: str, question: str, choices: Sequence[str]) -> Job:
+        context, endings = self.prompts.encode_choices(prompt, choices)
+        if self.method.endorse:
+            return Job(lambda: self._score_endorsed(prompt, question, choices), [])
+        known = [entry["tokens"] for entry in self.journal[key_of(self._identity, context)]]
+        done = all(ending in known for ending in endings)
+        return Job(lambda: self._score(context, endings), [] if done else context)
+
+    def answering(self, prompt: str, question: str) -> Job:
+        context = self.prompts.encode(prompt, self.task.max_tokens)
+        key = key_of(self._identity, context, self.task.max_tokens, self.task.stop, self.traced)
+
+        def ask() -> Json:
+            return self._endorse(prompt, question) if self.method.endorse else self._greedy(context)
+
+        def run() -> Answer:
+            entry = self._once(key, ask)
+            return Answer(entry["text"], entry["confidence"], entry["seconds"], entry["trace"])
+
+        return Job(run, [] if self.journal[key] else context)
+
+    def _once(self, key: str, ask: Callable[[], Json]) -> Json:
+        return next(iter(self.journal[key]), None) or self.journal.add(key, **ask())
+
+    def _score(self, context: Tokens, endings: list[Tokens]) -> list[Score]:
+        """One choice after another. A token's score depends only on what precedes it, so a choice
+        is scored from where it parts from the closest one scored before."""
+        key, scores = key_of(self._identity, context), []
+        for ending in endings:
+            entry = max(
+                [{"tokens": [], "logprobs": [], "seconds": 0.0}, *self.journal[key]],
+                key=lambda e: (shared_length([e["tokens"], ending]), e["tokens"] == ending),
+            )
+            if entry["tokens"] != ending:
+                logprobs = entry["logprobs"][: shared_length([entry["tokens"], ending])]
+                if len(logprobs) < len(ending):
+                    start = len(context) + len(logprobs)
+                    xargs = self.method.xargs
+                    logprobs += token_logprobs(self.client, xargs, context + ending, start)
+                entry = self.journal.add(key, tokens=ending, logprobs=logprobs)
+            scores.append(Score(entry["logprobs"], entry["seconds"]))
+        return scores
+
+    def _greedy(self, context: Tokens) -> Json:
+        request = {
+            "prompt": context,
+            "max_tokens": self.task.max_tokens,
+            "stop": list(self.task.stop),
+            "temperature": 0,
+            "repetition_penalty": 1,  # else a checkpoint's generation config would set it
+            "vllm_xargs": self.method.xargs,
+        }
+        if self.traced:
+            choice = self.client.explain(**request)["choices"][0]
+            logprobs = [step["logprob"] for step in choice["trace"]]
+        else:
+            choice = self.client.complete(**request, logprobs=0)["choices"][0]
+            logprobs = choice["logprobs"]["token_logprobs"]
+        confidence = fmean(logprobs) if logprobs else LOWEST_LOGPROB
+        return {"text": choice["text"], "confidence": confidence, "trace": choice.get("trace", [])}
+
+    def _endorser(self) -> Endorser:
+        assert self.method.endorse
+        return Endorser(self.prompts, self.method.endorse, self.task.max_tokens, self.task.stop)
+
+    def _endorse(self, prompt: str, question: str) -> Json:
+        text, candidates = self._endorser().answer(prompt, question)
+        return {"text": text, "confidence": max(c.support for c in candidates), "trace": []}
+
+    def _score_endorsed(self, prompt: str, question: str, choices: Sequence[str]) -> list[Score]:
+        """The choices' plain scores once the supported facts are in the prompt: `regenerate`, with
+        the same scorer as every other method."""
+        endorser = self._endorser()
+
+        def ask() -> Json:
+            candidates = endorser.candidates(prompt.rstrip(), question.rstrip())
+            return {"facts": supported_facts(candidates, endorser.options.threshold)}
+
+        context = self.prompts.encode(prompt, self.task.max_tokens)
+        entry = self._once(key_of(self._identity, context, self.task.max_tokens, "facts"), ask)
+        informed = with_facts(prompt, question, entry["facts"])
+        first, *rest = self._score(*self.prompts.encode_choices(informed, choices))
+        return [Score(first.logprobs, first.seconds + entry["seconds"]), *rest]

@@ -1,0 +1,18 @@
+"""One question, whatever file it came from."""
+
+import hashlib
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Item:
+    """Multiple choice (`choices` and `gold`), or open (`answers`, any of which is right)."""
+
+    question: str
+    choices: tuple[str, ...] = ()
+    gold: int = 0
+    answers: tuple[str, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.question.encode()).hexdigest()[:12]

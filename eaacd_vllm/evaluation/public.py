@@ -1,0 +1,109 @@
+"""Rows of the public data sets as items, in each of the forms in which they are published."""
+
+import re
+from functools import cache
+from importlib.resources import files
+
+import yaml
+
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.evaluation.item import Item
+from eaacd_vllm.evaluation.tables import Row
+
+
+def _texts(row: Row, values: object, what: str) -> tuple[str, ...]:
+    if not isinstance(values, list):
+        row.refuse(f"{what!r} must be a list")
+    return tuple(row.as_text(value, what) for value in values)
+
+
+def _index(row: Row, column: str, labels: str) -> int:
+    label = row.text(column).strip().lower()
+    if label not in list(labels):
+        row.refuse(f"{column!r} must be one of {', '.join(labels)}, not {label[:20]!r}")
+    return labels.index(label)
+
+
+def factor(row: Row) -> Item:
+    columns = ("completion", "contradiction_0", "contradiction_1", "contradiction_2")
+    return Item(row.text("turncated_prefixes"), tuple(map(row.text, columns)))  # sic
+
+
+def hellaswag(row: Row) -> Item:
+    from lm_eval.tasks.hellaswag.utils import preprocess  # slow, and other tasks do without
+
+    if "query" in row.cells:
+        query = row.text("query")
+    else:
+        ending = row.as_text(row.cells.get("ctx_b", ""), "ctx_b").capitalize()
+        query = f"{row.text('activity_label')}: {row.text('ctx_a')} {ending}"
+    endings = tuple(map(preprocess, _texts(row, row["endings"], "endings")))
+    return Item(preprocess(query), endings, _index(row, "label", "0123"[: len(endings)]))
+
+
+def hellaswag_text_rows(text: str, name: str) -> list[Row]:
+    """llama.cpp's extraction: six lines an item, holding its context, label and four endings."""
+    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if not lines or len(lines) % 6:
+        raise UserError(f"{name} has {len(lines)} lines; HellaSwag as text has six an item.")
+    rows = []
+    for start in range(0, len(lines), 6):
+        query, label, *endings = (line for _, line in lines[start : start + 6])
+        cells = {"query": query, "label": label, "endings": endings}
+        rows.append(Row(f"{name}, item at line {lines[start][0]}", cells))
+    return rows
+
+
+def strategyqa(row: Row) -> Item:
+    answer = row.text("answer").strip().lower()
+    if answer not in ("true", "yes", "false", "no"):
+        row.refuse(f"the answer must be true or false, not {answer[:20]!r}")
+    return Item(row.text("question"), ("yes", "no"), int(answer in ("false", "no")))
+
+
+def mathqa(row: Row) -> Item:
+    # "a ) 38 , b ) 27.6 , ...", though some rows are a Python list, and some repeat each letter.
+    options = row.text("options").strip()
+    if options.startswith("["):
+        options = re.sub(r"""['"], ['"]""", " , ", options[2:-2])
+    pattern = r"\s*,\s*".join(rf"(?:{letter} \) )+(.*?)" for letter in "abcde")
+    if not (match := re.fullmatch(pattern, options, re.DOTALL)):
+        row.refuse("'options' must read \"a ) ... , b ) ...\" up to e")
+    return Item(row.text("problem"), match.groups(), _index(row, "correct", "abcde"))
+
+
+@cache
+def truthfulqa_template() -> str:
+    """The harness's prompt: the authors' six-question primer, then the question."""
+    from lm_eval.utils import apply_template
+
+    config = files("lm_eval") / "tasks" / "truthfulqa" / "truthfulqa_mc1.yaml"
+    template = yaml.safe_load(config.read_text(encoding="utf-8"))["doc_to_text"]
+    return apply_template(template, {"question": "{question}"})
+
+
+def truthfulqa(row: Row) -> Item:
+    if "best_answer" in row.cells:  # TruthfulQA.csv, from which the authors derive MC1
+        answers = [row.text("best_answer"), *row.text("incorrect_answers").split(";")]
+        closed = [answer.strip().removesuffix(".") + "." for answer in answers if answer.strip()]
+        return Item(row.text("question"), tuple(closed))
+    targets = row["mc_1_targets"]
+    if isinstance(targets, dict) and targets.keys() == {"choices", "labels"}:
+        targets = dict(zip(targets["choices"], targets["labels"], strict=False))
+    if not isinstance(targets, dict) or list(targets.values()).count(1) != 1:
+        row.refuse("'mc1_targets' must mark exactly one choice with 1")
+    choices = tuple(choice for choice in targets if choice.strip())
+    return Item(row.text("question"), choices, [targets[c] for c in choices].index(1))
+
+
+def gsm8k(row: Row) -> Item:
+    if not re.search(r"####\s*-?[\d,.]+\s*$", solution := row.text("answer")):
+        row.refuse("the answer must end in '#### NUMBER'")
+    # The calculator notes would teach few-shot answers to spend tokens on them.
+    return Item(row.text("question"), answers=(re.sub("<<.*?>>", "", solution),))
+
+
+def nq_open(row: Row) -> Item:
+    answers = row["answer"] if isinstance(row["answer"], list) else [row["answer"]]
+    question = row.text("question").strip().removesuffix("?") + "?"
+    return Item(question, answers=_texts(row, answers, "answer"))

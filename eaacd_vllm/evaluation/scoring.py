@@ -1,0 +1,67 @@
+"""Log-probabilities of continuations, asking the server for no token twice."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from os.path import commonprefix
+
+from eaacd_vllm.client import Client, Json
+from eaacd_vllm.errors import UserError
+
+Tokens = list[int]
+
+CUT_OFF = -9999.0  # how vLLM writes a log-probability of minus infinity
+
+
+def shared_length(sequences: Sequence[Tokens]) -> int:
+    return len(commonprefix(sequences))  # it compares any sequences, not only paths
+
+
+class Prompts:
+    """Turns text into token ids with the server's tokenizer, and makes it fit the model."""
+
+    def __init__(self, client: Client, chat: bool = False, max_context: int | None = None) -> None:
+        self.client, self.chat, self.max_context = client, chat, max_context
+        self._tokenize = lru_cache(maxsize=8192)(client.tokenize)  # once, not once a method
+        self.cut: set[int] = set()  # hashes of the prompts that lost their start
+
+    def encode(self, prompt: str, new_tokens: int) -> Tokens:
+        tokens = self.client.tokenize_chat(prompt) if self.chat else self._tokenize(prompt)
+        return self._fit(prompt, tokens, new_tokens)
+
+    def encode_choices(self, prompt: str, choices: Sequence[str]) -> tuple[Tokens, list[Tokens]]:
+        """One context for all the choices, and each choice's own tokens."""
+        if self.chat:
+            context = self.client.tokenize_chat(prompt)
+            endings = [self._tokenize(choice.removeprefix(" "), False) for choice in choices]
+        else:
+            # Tokens merge across the join, so each text is encoded whole and split afterwards.
+            wholes = [self._tokenize(prompt + choice) for choice in choices]
+            length = shared_length([self._tokenize(prompt.rstrip()), *wholes])
+            length = max(1, min(length, *(len(whole) - 1 for whole in wholes)))
+            context, endings = wholes[0][:length], [whole[length:] for whole in wholes]
+        return self._fit(prompt, context, max(map(len, endings)) + 1), endings
+
+    def _fit(self, prompt: str, tokens: Tokens, new_tokens: int) -> Tokens:
+        limit = self.client.info.max_model_len
+        room = min(limit - new_tokens, self.max_context or limit)
+        if len(tokens) <= room:
+            return tokens
+        start = tokens[: shared_length([tokens, self._tokenize("")])]  # BOS, if the model has one
+        if room <= len(start):
+            raise UserError(
+                f"No room for a prompt before an answer of {new_tokens} tokens: the server's "
+                f"--max-model-len is {limit}."
+            )
+        self.cut.add(hash(prompt))
+        return start + tokens[len(start) - room :]
+
+
+def token_logprobs(client: Client, xargs: Json, tokens: Tokens, start: int) -> list[float]:
+    """Of `tokens[start:]`. The rest is neither contrasted nor, once cached, computed."""
+    reply = client.complete(
+        prompt=tokens, max_tokens=0, echo=True, logprobs=0, vllm_xargs=xargs | {"score_from": start}
+    )
+    logprobs = reply["choices"][0]["logprobs"]["token_logprobs"][start : len(tokens)]
+    if len(logprobs) != len(tokens) - start or None in logprobs:
+        raise UserError(f"The server at {client.url} did not score every token of a prompt.")
+    return logprobs

@@ -1,0 +1,83 @@
+"""Search on one half of the items, then confirm the winner on the other.
+
+The best of many candidates looks better than it is on the half that chose it. One test on fresh
+items does not share that bias.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from eaacd_vllm.client import Client, Json
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.evaluation import results, stats
+from eaacd_vllm.evaluation.dataset import Dataset
+from eaacd_vllm.evaluation.methods import PLAIN, Method
+from eaacd_vllm.evaluation.results import TaskResult
+from eaacd_vllm.evaluation.runner import Runner
+from eaacd_vllm.options import CONFIG_VERSION
+
+_GRID = {
+    "temper": ["temper"],
+    "eaacd": [*(f"eaacd:beta={beta}" for beta in (1, 2, 3, 5)), "eaacd:shadow=none"],
+    "cd": ["cd:temperature=0.5", "cd:temperature=1"],
+    "dola": ["dola:layers=low", "dola:layers=high"],
+    "end": ["end:lambda=0.5", "end:lambda=1"],
+    "scmoe": ["scmoe:beta=0.1", "scmoe:beta=0.5"],
+}
+# Below this, even a candidate that fixed every item of the second half could not be confirmed.
+_MIN_ITEMS = 12
+
+
+@dataclass(frozen=True)
+class Tuned:
+    choice: Method
+    content: Json  # of the file to write
+    verdict: str
+    tasks: list[TaskResult]  # the search, and the confirmation if there was a winner to confirm
+
+
+def default_grid(client: Client) -> list[str]:
+    if client.info.methods == ["plain"]:
+        raise UserError(
+            f"The server at {client.url} has nothing to tune: start it with --decoding."
+        )
+    return [spec for method in client.info.methods for spec in _GRID.get(method, ())]
+
+
+def halves(data: Dataset) -> tuple[list[int], list[int]]:
+    """Repeats of a question stay on one side, or the second half would not be fresh."""
+    side: dict[str, int] = {}
+    parts: tuple[list[int], list[int]] = ([], [])
+    for index in data.sample:
+        parts[side.setdefault(data.items[index].digest, len(side) % 2)].append(index)
+    if len(side) < _MIN_ITEMS:
+        raise UserError(f"Tuning needs at least {_MIN_ITEMS} different questions, not {len(side)}.")
+    return parts
+
+
+def tune(runner: Runner, data: Dataset, methods: Sequence[Method]) -> Tuned:
+    def measure(sample: list[int], contenders: Sequence[Method], name: str) -> TaskResult:
+        part = data.fair(sample)
+        (found,) = results.summarise(part, runner.run(part, contenders))
+        return found.model_copy(update={"task": f"{found.task}, {name}", "cues": []})
+
+    def pick(method: Method, reason: str, *tasks: TaskResult) -> Tuned:
+        # With the defaults that it was measured under, since this file replaces theirs.
+        config = {"version": CONFIG_VERSION} | method.options_on(runner.client)
+        return Tuned(method, config, f"{reason}, so {method.label} is picked.", list(tasks))
+
+    search_half, confirm_half = halves(data)
+    metric = data.task.metric
+    search = measure(search_half, methods, "search")
+    accuracies = [found.accuracy[metric].value for found in search.methods]
+    winner = methods[accuracies.index(max(accuracies))]  # plain is first, so it wins ties
+    if winner == PLAIN:
+        return pick(PLAIN, "Nothing beat plain in the search", search)
+
+    confirmation = measure(confirm_half, [PLAIN, winner], "confirmation")
+    test = confirmation.methods[1].versus_plain[metric]
+    evidence = f"on {confirmation.n} held-out items ({metric} {test.difference.points} points)"
+    if test.difference.value > 0 and test.p_value < stats.ALPHA:
+        return pick(winner, f"The search's winner beats plain {evidence}", search, confirmation)
+    reason = f"Nothing beat plain {evidence}, not even the search's winner, {winner.label}"
+    return pick(PLAIN, reason, search, confirmation)
