@@ -14,7 +14,7 @@ from eaacd_vllm.risk import Trace
 
 _NUMBER = r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?"
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # written without spaces, so each is a word
-_WORD = re.compile(rf"{_NUMBER}(?![a-z])|[{_IDEOGRAPHS}]|[^\W_{_IDEOGRAPHS}]+[+#]*")
+_WORD = re.compile(rf"(?>{_NUMBER})(?![a-z])|[{_IDEOGRAPHS}]|[^\W_{_IDEOGRAPHS}]+[+#]*")
 _ARTICLES = {"a", "an", "the"}
 
 

@@ -28,7 +28,8 @@ def plot_differences(tasks: Sequence[TaskResult], model: str, path: Path) -> Non
     figure = Figure()
     axes = figure.subplots()
     labels: list[str] = []
-    headings, colours = [], {}
+    headings: list[int] = []
+    colours: dict[str, str] = {}
     for task in tasks:
         headings.append(len(labels))
         labels.append(f"{task.title} ({task.metric}, n = {task.n})")

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 
 from eaacd_vllm.errors import UserError
 
@@ -48,6 +49,8 @@ class Row:
 
 
 def is_blank(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)  # how pandas writes an empty cell
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
@@ -67,13 +70,11 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes, name: str) -> str:
-    # Among all code pages a short file is guessed wrongly, so only those that editors save in.
-    match = charset_normalizer.from_bytes(
-        data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0, preemptive_behaviour=False
-    ).best()
-    if match is None or "\0" in str(match):
+    # A byte-order mark, then these in order. Statistical detectors garble short UTF-8 files.
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup
+    if text is None or "\0" in text:
         raise UserError(f"{name} is not a text file: save it as CSV or JSON Lines, in UTF-8.")
-    return re.sub(r"\r\n?", "\n", str(match))
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def parse_rows(text: str, name: str, key_columns: Collection[str]) -> list[Row]:
