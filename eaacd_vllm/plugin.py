@@ -1,2 +1,134 @@
+"""The entry point: adds `--decoding` to vLLM's arguments and turns it into a worker class.
+
+vLLM calls `register` in every process, so it imports little; the rest waits until an engine is
+configured. The flags travel in `additional_config`, which vLLM passes to all its processes.
+"""
+
+import argparse
+import functools
+from importlib.metadata import version
+from typing import Any
+
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.options import METHOD_NAMES, parse_server_options
+
+VLLM_VERSION = "0.35.0"
+_ARGUMENTS = ("decoding", "decoding_config")
+
+
+@functools.cache
 def register() -> None:
-    """Entry point."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    if _vllm_is_supported():
+        from eaacd_vllm.models import register_models
+
+        register_models()
+    _accept_flags(EngineArgs)
+    _accept_keywords(EngineArgs)
+    _configure_engines(EngineArgs)
+
+
+def _vllm_is_supported() -> bool:
+    return version("vllm").partition("+")[0] == VLLM_VERSION
+
+
+def _accept_flags(engine_args: Any) -> None:
+    add_cli_args = engine_args.add_cli_args
+
+    @functools.wraps(add_cli_args)
+    def add_our_flags(parser: Any) -> argparse.ArgumentParser:
+        parser = add_cli_args(parser)
+        group = parser.add_argument_group("Decoding", "Contrastive decoding, from eaacd-vllm.")
+        group.add_argument(
+            "--decoding",
+            nargs="+",
+            action=_JoinMethods,
+            metavar="METHOD",
+            help=f"The methods to offer, comma-separated, of {', '.join(METHOD_NAMES)}. "
+            "The first is the default; plain and temper are always offered.",
+        )
+        group.add_argument(
+            "--decoding-config",
+            metavar="JSON",
+            help="Default options, as a JSON object or the path of a file that holds one.",
+        )
+        parse_known_args = parser.parse_known_args
+
+        # Folded in as soon as they are parsed: with --api-server-count, each new process builds
+        # its EngineArgs before it loads plugins, and would drop arguments that it does not know.
+        def parse_and_fold(*args: Any, **kwargs: Any) -> tuple[argparse.Namespace, list[str]]:
+            parsed, rest = parse_known_args(*args, **kwargs)
+            given = {
+                key: value for key in _ARGUMENTS if (value := getattr(parsed, key)) is not None
+            }
+            if given:
+                parsed.additional_config = {**(parsed.additional_config or {}), **given}
+            return parsed, rest
+
+        parser.parse_known_args = parse_and_fold
+        return parser
+
+    engine_args.add_cli_args = staticmethod(add_our_flags)
+
+
+class _JoinMethods(argparse.Action):
+    """A list in a `--config` file arrives as several values."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        setattr(namespace, self.dest, ",".join(values))
+
+
+def _accept_keywords(engine_args: Any) -> None:
+    """`LLM(model, decoding=...)` hands its unknown keywords to `EngineArgs`."""
+    init = engine_args.__init__
+
+    @functools.wraps(init)
+    def init_with_ours(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = {key: value for key in _ARGUMENTS if (value := kwargs.pop(key, None)) is not None}
+        init(self, *args, **kwargs)
+        if given:
+            self.additional_config = {**self.additional_config, **given}
+
+    engine_args.__init__ = init_with_ours
+
+
+def _configure_engines(engine_args: Any) -> None:
+    create_engine_config = engine_args.create_engine_config
+
+    @functools.wraps(create_engine_config)
+    def create(self: Any, usage_context: Any = None, *args: Any, **kwargs: Any) -> Any:
+        serving = getattr(usage_context, "name", None) == "OPENAI_API_SERVER"
+        try:
+            return _configure(
+                self, lambda: create_engine_config(self, usage_context, *args, **kwargs), serving
+            )
+        except UserError as error:
+            if serving:  # one sentence, instead of one at the end of a traceback
+                raise SystemExit(f"eaacd-vllm: {error}") from None
+            raise
+
+    engine_args.create_engine_config = create
+
+
+def _configure(args: Any, create_config: Any, serving: bool) -> Any:
+    extra = args.additional_config if isinstance(args.additional_config, dict) else {}
+    decoding, config = (extra.get(key) for key in _ARGUMENTS)
+    if decoding is None and config is not None:
+        raise UserError("--decoding-config needs --decoding, for example --decoding eaacd.")
+    if not _vllm_is_supported():
+        if decoding is None:
+            return create_config()
+        raise UserError(
+            f"--decoding needs vllm=={VLLM_VERSION}, but {version('vllm')} is installed; "
+            f"install vllm=={VLLM_VERSION}."
+        )
+
+    from eaacd_vllm.engine import frontend, startup
+
+    frontend.hook_requests()
+    if serving:
+        frontend.hook_http()
+    if decoding is None:
+        return create_config()
+    return startup.configure(args, parse_server_options(decoding, config), create_config)

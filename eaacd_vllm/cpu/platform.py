@@ -1,19 +1,23 @@
 """vLLM's CPU platform, steered away from every compiled kernel that the CUDA wheel lacks."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.config import CompilationMode, VllmConfig
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
+if TYPE_CHECKING:  # vllm.config imports this module
+    from vllm.config import VllmConfig
+
 DEFAULT_KV_CACHE_BYTES = 1 << 30
-DEFAULT_BLOCK_SIZE = 16
+DEFAULT_BLOCK_SIZE = 32
 
 
 class TorchCpuPlatform(CpuPlatform):
     """Still reports `is_cpu()`, which selects vLLM's CPU worker, router and linear layers."""
+
+    simple_compile_backend = "eager"  # vLLM compiles a few helpers, which would need a C++ compiler
 
     @classmethod
     def get_cpu_architecture(cls) -> CpuArchEnum:
@@ -28,7 +32,9 @@ class TorchCpuPlatform(CpuPlatform):
         from eaacd_vllm.cpu import layer_ops, runner_ops, sampler_ops  # noqa: F401
 
     @classmethod
-    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode
+
         compilation = vllm_config.compilation_config
         if compilation.mode is None:  # compiling needs a C++ toolchain and takes minutes
             compilation.mode = CompilationMode.NONE
@@ -45,7 +51,7 @@ class TorchCpuPlatform(CpuPlatform):
             model.original_max_model_len = -1  # shrink the context to fit the KV cache
 
     @classmethod
-    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         # The engine process inherits these. Pinned or spinning threads crawl on a busy host.
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

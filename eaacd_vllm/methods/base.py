@@ -62,16 +62,10 @@ class Decision(NamedTuple):
 
 
 class Contrast(NamedTuple):
-    logits: Tensor  # [R, V]: the method's, before any plausibility cut-off
+    logits: Tensor  # [R, V], float32: the method's, before any plausibility cut-off
     plain: Tensor  # [R, V]: z
     uncertainty: Tensor  # [R]: λ
     decision: Decision | None = None
-
-    @classmethod
-    def of(cls, logits: Tensor, plain: Tensor) -> "Contrast":
-        """Round float32 `logits` to the model's dtype, as vLLM's own are."""
-        limit = torch.finfo(plain.dtype).max
-        return cls(logits.clamp(-limit, limit).to(plain.dtype), plain, uncertainty(plain))
 
 
 class Method:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from eaacd_vllm.methods.base import Contrast, Method, Rows
+from eaacd_vllm.methods.base import Contrast, Method, Rows, uncertainty
 from eaacd_vllm.options import Options
 
 
@@ -12,7 +12,7 @@ class ContrastiveDecoding(Method):
     def __call__(self, rows: Rows, settings: Tensor, variant: None) -> Contrast:
         z = rows.head.project(rows.hidden)
         amateur = rows.weak_logits().float() / settings[0, :, None]
-        return Contrast.of(z.float().log_softmax(-1) - amateur.log_softmax(-1), z)
+        return Contrast(z.float().log_softmax(-1) - amateur.log_softmax(-1), z, uncertainty(z))
 
     def settings(self, options: Options) -> Sequence[float]:
         return (options.cd_temperature,)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.methods.base import Contrast, Method, Rows, Shape
+from eaacd_vllm.methods.base import Contrast, Method, Rows, Shape, uncertainty
 from eaacd_vllm.options import Options
 
 
@@ -36,7 +36,7 @@ class Dola(Method):
         early = torch.stack([rows.residual(j) for j in even_layers(self.shape, variant)])
         divergence = torch.stack([jensen_shannon(log_p, log_probabilities(h)) for h in early])
         chosen = early.take_along_dim(divergence.argmax(0)[None, :, None], 0)[0]  # [R, D]
-        return Contrast.of(log_p - log_probabilities(chosen), z)
+        return Contrast(log_p - log_probabilities(chosen), z, uncertainty(z))
 
     def variant(self, options: Options) -> str:
         return options.dola_layers

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.methods.base import Contrast, Method, Rows
+from eaacd_vllm.methods.base import Contrast, Method, Rows, uncertainty
 from eaacd_vllm.methods.dola import even_layers
 from eaacd_vllm.options import Options
 
@@ -21,7 +21,7 @@ class End(Method):
         early = rows.head.project(torch.stack([rows.residual(j) for j in self.residual_layers()]))
         tiles = early.split(_VOCAB_TILE, -1)  # of [layers, R, V]; float32 copies stay small
         entropy = torch.cat([torch.special.entr(t.float().softmax(0)).sum(0) for t in tiles], -1)
-        return Contrast.of(z - settings[0, :, None] * entropy, z)
+        return Contrast(z - settings[0, :, None] * entropy, z, uncertainty(z))
 
     def settings(self, options: Options) -> Sequence[float]:
         return (options.end_lambda,)

@@ -1,5 +1,6 @@
 """The two controls, which every server offers."""
 
+import torch
 from torch import Tensor
 
 from eaacd_vllm.methods.base import Contrast, Method, Rows, uncertainty
@@ -10,7 +11,7 @@ class Plain(Method):
 
     def __call__(self, rows: Rows, settings: Tensor, variant: None) -> Contrast:
         z = rows.head.project(rows.hidden)
-        return Contrast(z, z, uncertainty(z))
+        return Contrast(z.to(torch.float32, copy=True), z, uncertainty(z))
 
 
 class Temper(Method):
@@ -19,6 +20,4 @@ class Temper(Method):
     def __call__(self, rows: Rows, settings: Tensor, variant: None) -> Contrast:
         z = rows.head.project(rows.hidden)
         weight = uncertainty(z)
-        # Shifted to a maximum of 0, so that rounding cannot tie the best token with another.
-        shifted = z.float() - z.amax(-1, keepdim=True)
-        return Contrast(((1 - weight[:, None]) * shifted).to(z.dtype), z, weight)
+        return Contrast((1 - weight[:, None]) * z, z, weight)

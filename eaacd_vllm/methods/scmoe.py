@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.methods.base import Contrast, Method, Rows
+from eaacd_vllm.methods.base import Contrast, Method, Rows, uncertainty
 from eaacd_vllm.options import Options
 
 
 class Scmoe(Method):
     def __call__(self, rows: Rows, settings: Tensor, variant: None) -> Contrast:
         z, beta = rows.head.project(rows.hidden), settings[0, :, None]
-        return Contrast.of((1 + beta) * z - beta * rows.weak_logits(), z)
+        return Contrast((1 + beta) * z - beta * rows.weak_logits(), z, uncertainty(z))
 
     def settings(self, options: Options) -> Sequence[float]:
         return (options.scmoe_beta,)

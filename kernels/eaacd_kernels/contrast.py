@@ -22,7 +22,7 @@ _BLOCK_V = 2048
 
 
 class Contrasted(NamedTuple):
-    logits: Tensor  # [R, V], in the dtype of `projected`
+    logits: Tensor  # [R, V], float32
     uncertainty: Tensor  # [R]: λ
     penalties: Tensor  # [R, J]: G_j, 0 past a row's own groups
 
@@ -40,7 +40,7 @@ def contrast_torch(projected: Tensor, low_groups: Tensor) -> Contrasted:
     shares = torch.where(penalties.sum(-1, keepdim=True) > 0, penalties, real.float())
     shares = shares / shares.sum(-1, keepdim=True).clamp(min=1e-30)
     logits = torch.lerp(z, routed - (shares[:, None] @ low)[:, 0], uncertainty[:, None])
-    return Contrasted(logits.to(projected.dtype), uncertainty, penalties)
+    return Contrasted(logits, uncertainty, penalties)
 
 
 @triton.jit
@@ -145,7 +145,7 @@ def contrast_triton(projected: Tensor, low_groups: Tensor) -> Contrasted:
     shape = (projected.stride(0), projected.stride(1), vocab)
     summaries = projected.new_empty((rows, tiles, lows + 2, 2), dtype=torch.float32)
     result = Contrasted(
-        projected.new_empty((rows, vocab)),
+        summaries.new_empty(rows, vocab),
         summaries.new_empty(rows),
         summaries.new_empty(rows, lows),
     )

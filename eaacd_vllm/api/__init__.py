@@ -1,0 +1,1 @@
+"""What clients meet: request validation, the routes under /v1/decoding, and metrics."""

@@ -1,0 +1,84 @@
+"""Decides whether a request can be served, and with which options."""
+
+import secrets
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.methods import offered_methods
+from eaacd_vllm.methods.base import Shape
+from eaacd_vllm.options import METHOD_NAMES, Options, ServerOptions
+from eaacd_vllm.risk import RiskModel
+
+TRACE_KEY = "eaacd_trace"
+Xargs = Mapping[str, Any] | None
+
+
+def refuse_our_methods(xargs: Xargs) -> None:
+    """Without `--decoding`, a plain answer would pass for the method's."""
+    method = (xargs or {}).get("decoding")
+    if method != "plain" and method in METHOD_NAMES:
+        raise UserError(
+            f"decoding must be plain on this server; {method} needs --decoding {method} at start-up."
+        )
+
+
+class Admission:
+    def __init__(self, server: ServerOptions, shape: Shape) -> None:
+        self.server = server
+        self.methods = offered_methods(shape, server)
+        path = server.startup.risk_model
+        self.risk_model = None if path is None else RiskModel.load(path)
+        self.open_traces: set[str] = set()
+        self.requests: Counter[str] = Counter()  # by method, until /metrics takes them
+        self._salt = secrets.token_hex(8)
+
+    def admit(
+        self, xargs: Xargs, prompt_len: int, new_tokens: int, n: int, scored: bool
+    ) -> Options:
+        """`scored` says whether the request asks for prompt log-probabilities."""
+        traced = self.trace_id(xargs) is not None
+        if traced:  # a trace reports T_j itself, not just the winner
+            xargs = {**(xargs or {}), "eaacd_entropies": "always"}
+            del xargs[TRACE_KEY]
+        options = self.server.for_request(xargs)
+        self.methods[options.decoding].check(options)
+        if options.decoding == "eaacd" and options.eaacd_shadow == "reencode":
+            first = min(max(1, options.score_from), prompt_len) if scored else prompt_len
+            self._check_reencode(first, prompt_len + new_tokens - 1, n)
+        return options
+
+    def check_beam_search(self, xargs: Xargs) -> None:
+        options = self.server.for_request(xargs)
+        if options.decoding != "plain" or options.cutoff:
+            raise UserError(
+                f"use_beam_search needs decoding=plain and no plausibility, not {options.decoding}."
+            )
+
+    def trace_id(self, xargs: Xargs) -> str | None:
+        """Only the explain route knows an open id; from anyone else the key is a misspelling."""
+        trace_id = (xargs or {}).get(TRACE_KEY)
+        return trace_id if isinstance(trace_id, str) and trace_id in self.open_traces else None
+
+    def cache_salt(self, options: Options, salt: str | None) -> str | None:
+        """A cached block holds a second KV cache only if the same weak model filled it."""
+        weak_model = {"cd": "cd", "scmoe": f"scmoe-{options.scmoe_rank}"}.get(options.decoding)
+        return salt if weak_model is None else f"{self._salt}:{weak_model}:{salt or ''}"
+
+    def _check_reencode(self, shortest: int, longest: int, n: int) -> None:
+        """One sequence of each length from `shortest` to `longest` may be run again, `n` times."""
+        limits = self.server.startup
+        if longest > limits.max_reencode_len:
+            raise UserError(
+                f"eaacd_shadow=reencode would run a sequence of {longest:,} tokens again, over "
+                f"max_reencode_len ({limits.max_reencode_len:,}); use eaacd_shadow=query, or lower "
+                "max_tokens."
+            )
+        tokens = n * (shortest + longest) * (longest - shortest + 1) // 2
+        if tokens > limits.max_reencode_tokens:
+            raise UserError(
+                f"eaacd_shadow=reencode would run up to {tokens:,} tokens again, over "
+                f"max_reencode_tokens ({limits.max_reencode_tokens:,}); use eaacd_shadow=query, "
+                "lower max_tokens, or set score_from."
+            )

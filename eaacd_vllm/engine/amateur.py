@@ -1,0 +1,64 @@
+"""Checks and loads the amateur model of contrastive decoding."""
+
+import copy
+
+from torch import nn
+from vllm.config import CompilationMode, ModelConfig, VllmConfig, set_current_vllm_config
+from vllm.tokenizers import cached_tokenizer_from_config
+
+from eaacd_vllm.errors import UserError
+
+
+def amateur_config(main: ModelConfig, name: str) -> ModelConfig:
+    try:
+        return ModelConfig(
+            model=name,
+            dtype=main.dtype,
+            trust_remote_code=main.trust_remote_code,
+            skip_tokenizer_init=main.skip_tokenizer_init,
+            hf_token=main.hf_token,
+        )
+    except (OSError, ValueError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise UserError(f"cd_amateur {name} cannot be loaded: {reason}") from None
+
+
+def check_amateur(main: ModelConfig, name: str) -> None:
+    amateur = amateur_config(main, name)
+    same = amateur.get_vocab_size() == main.get_vocab_size()
+    if same and not main.skip_tokenizer_init:
+        ours, theirs = (cached_tokenizer_from_config(model) for model in (main, amateur))
+        same = ours.get_vocab() == theirs.get_vocab()
+    if not same:
+        raise UserError(
+            f"cd_amateur {name} has another vocabulary than {main.model}; "
+            "choose a model with the same tokenizer and vocab_size."
+        )
+    if (
+        amateur.use_mla
+        or amateur.is_hybrid
+        or amateur.is_attention_free
+        or amateur.is_multimodal_model
+    ):
+        raise UserError(f"cd_amateur must be a text model with ordinary attention, unlike {name}.")
+    if amateur.max_model_len < main.max_model_len:
+        raise UserError(
+            f"cd_amateur {name} has a shorter context than the model; "
+            f"pass --max-model-len {amateur.max_model_len}."
+        )
+
+
+def load_amateur(main: VllmConfig, name: str) -> nn.Module:
+    from vllm.model_executor.model_loader import get_model
+
+    # Shallow copies: its attention layers must land in the main model's registry to get KV pages.
+    config = copy.copy(main)
+    config.model_config = amateur_config(main.model_config, name)
+    config.quant_config = VllmConfig.get_quantization_config(config.model_config, main.load_config)
+    config.cache_config = copy.copy(main.cache_config)
+    config.cache_config.sliding_window = None
+    config.compilation_config = copy.copy(main.compilation_config)
+    config.compilation_config.mode = CompilationMode.NONE
+    config.compilation_config.static_all_moe_layers = []
+    with set_current_vllm_config(config):
+        return get_model(vllm_config=config, prefix="amateur")

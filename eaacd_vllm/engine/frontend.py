@@ -1,0 +1,179 @@
+"""Hooks in the process that receives requests: validate each one before it reaches the engine."""
+
+import functools
+from collections.abc import Callable
+from contextlib import contextmanager
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.logprobs import create_prompt_logprobs
+from vllm.sampling_params import BeamSearchParams, SamplingParams
+from vllm.v1.engine import logprobs
+from vllm.v1.engine.input_processor import InputProcessor
+
+from eaacd_vllm.api.admission import Admission, refuse_our_methods
+from eaacd_vllm.engine.config import Admitted, model_shape, server_options
+from eaacd_vllm.errors import UserError
+
+_ADMISSION = "_eaacd_admission"
+_BEAM_XARGS = "eaacd_xargs"
+
+
+def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace `owner.name` by the decorated function, which gets the original first.
+
+    A name that vLLM no longer has fails here, at start-up.
+    """
+
+    def replace(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(owner, name, wrapped)
+
+    return replace
+
+
+def admission_of(processor: InputProcessor) -> Admission | None:
+    """One per engine; None without `--decoding`."""
+    if not hasattr(processor, _ADMISSION):
+        setattr(processor, _ADMISSION, _admission(processor.vllm_config))
+    return getattr(processor, _ADMISSION)
+
+
+def _admission(config: VllmConfig) -> Admission | None:
+    server = server_options(config)
+    return None if server is None else Admission(server, model_shape(config.model_config))
+
+
+@contextmanager
+def _as_bad_request() -> Any:
+    try:
+        yield
+    except UserError as error:
+        raise VLLMValidationError(str(error)) from None
+
+
+def _admit(processor: InputProcessor, params: Any, prompt_len: int) -> Any:
+    """The request's options, or None if it is not ours to decode."""
+    admission = admission_of(processor)
+    beam = isinstance(params, BeamSearchParams)
+    xargs = getattr(params, _BEAM_XARGS if beam else "extra_args", None)
+    with _as_bad_request():
+        if admission is None:
+            refuse_our_methods(xargs)
+        elif beam:
+            admission.check_beam_search(xargs)
+        elif isinstance(params, SamplingParams):
+            scored = (
+                params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
+            )
+            new_tokens = params.max_tokens or processor.model_config.max_model_len - prompt_len
+            return admission.admit(xargs, prompt_len, new_tokens, params.n, scored)
+    return None
+
+
+@functools.cache
+def hook_requests() -> None:
+    """For servers and offline engines alike."""
+
+    @wrap(InputProcessor, "process_inputs")
+    def _(process_inputs: Any, self: InputProcessor, *args: Any, **kwargs: Any) -> Any:
+        request = process_inputs(self, *args, **kwargs)
+        params, prompt_len = request.sampling_params, len(request.prompt_token_ids or ())
+        options = _admit(self, params, prompt_len)
+        if options is None or (admission := admission_of(self)) is None:
+            return request
+
+        admitted = Admitted(options=options)
+        if trace_id := admission.trace_id(params.extra_args):
+            admitted.trace = (trace_id, request.request_id)
+        scores_every_row = (
+            params.prompt_logprob_token_ids is None and not params.prompt_logprob_start
+        )
+        if params.prompt_logprobs is not None and options.score_from and scores_every_row:
+            # To the scheduler, this is how far the prefix cache may be read.
+            params.prompt_logprob_start = max(0, min(options.score_from, prompt_len - 1) - 1)
+            params.skip_reading_prefix_cache = False
+            admitted.reads_cached_context = True
+        admitted.attach(params)
+        request.cache_salt = admission.cache_salt(options, request.cache_salt)
+        admission.requests[options.decoding] += 1
+        return request
+
+    @wrap(BeamSearchParams, "configure_logprobs")
+    def _(configure: Any, self: BeamSearchParams, step: SamplingParams, config: VllmConfig) -> None:
+        # Beam search sends one request per step, which would get the server's default method.
+        if (admission := _admission(config)) is not None:
+            with _as_bad_request():
+                admission.check_beam_search(getattr(self, _BEAM_XARGS, None))
+            step.extra_args = {"decoding": "plain"}
+        configure(self, step, config)
+
+    @wrap(logprobs.LogprobsProcessor, "from_new_request")
+    def _(from_new_request: Any, tokenizer: Any, request: Any) -> Any:
+        admitted = Admitted.of(request.sampling_params)
+        if admitted is None or not admitted.reads_cached_context:
+            return from_new_request(tokenizer, request)
+        processor = from_new_request.__func__(_CachedContextLogprobs, tokenizer, request)
+        processor.prompt_len = len(request.prompt_token_ids)
+        processor.flat = request.sampling_params.flat_logprobs
+        return processor
+
+
+class _CachedContextLogprobs(logprobs.LogprobsProcessor):
+    """Leaves null only what the prefix cache supplied: the rows that the worker did not send."""
+
+    prompt_len: int
+    flat: bool
+
+    def _update_prompt_logprobs(self, tensors: Any) -> None:
+        self.prompt_logprobs = create_prompt_logprobs(self.flat)
+        for _ in range(self.prompt_len - 1 - len(tensors.logprobs)):
+            self.prompt_logprobs.append(None)
+        super()._update_prompt_logprobs(tensors)
+
+
+@functools.cache
+def hook_http() -> None:
+    """A stream's status line is sent before `process_inputs` runs, so check earlier as well."""
+    from vllm.entrypoints.launchers import app as launcher
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+    from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
+    from vllm.entrypoints.serve.engine.serving import BaseServing
+
+    from eaacd_vllm.api.routes import attach_routes
+
+    def check_first(
+        original: Any, self: Any, /, *args: Any, names: tuple[str, str], **kwargs: Any
+    ) -> Any:
+        given = dict(zip(("request_id", *names), args, strict=False)) | kwargs
+        prompt, params = (given[name] for name in names)
+        if isinstance(params, SamplingParams | BeamSearchParams) and hasattr(self, "engine_client"):
+            _admit(self.engine_client.input_processor, params, self._extract_prompt_len(prompt))
+        return original(self, *args, **kwargs)
+
+    wrap(BaseServing, "_log_inputs")(functools.partial(check_first, names=("inputs", "params")))
+    wrap(OpenAIServingResponses, "_generate_with_builtin_tools")(
+        functools.partial(check_first, names=("engine_input", "sampling_params"))
+    )
+
+    for protocol in (CompletionRequest, ChatCompletionRequest):
+
+        @wrap(protocol, "to_beam_search_params")
+        def _(convert: Any, self: Any, *args: Any, **kwargs: Any) -> BeamSearchParams:
+            params = convert(self, *args, **kwargs)
+            setattr(params, _BEAM_XARGS, self.vllm_xargs)  # vLLM drops them
+            return params
+
+    # vLLM's own hook for routes loads only plugins that VLLM_PLUGINS names.
+    @wrap(launcher, "attach_endpoint_plugins")
+    def _(attach: Any, app: Any, *args: Any, **kwargs: Any) -> None:
+        if "decoding" in (app.state.args.additional_config or {}):
+            attach_routes(app, lambda: admission_of(app.state.engine_client.input_processor))
+        attach(app, *args, **kwargs)

@@ -1,0 +1,66 @@
+"""The served model, with what the methods need around it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.forward_context import get_forward_context, set_forward_context
+
+from eaacd_vllm.engine.kv import check_attention
+from eaacd_vllm.engine.taps import SidePass, Taps, attention_layers
+from eaacd_vllm.methods.base import Experts
+from eaacd_vllm.models import FAMILIES
+from eaacd_vllm.models.final_layer import FinalLayer, lm_head
+
+# These compile KV writes or quantisation into attention, where a side pass cannot divert them.
+_ATTENTION_FUSIONS = ("fuse_attn_quant", "fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
+
+
+class TappedModel:
+    def __init__(self, runner: Any, residual_layers: Iterable[int]) -> None:
+        self.config = runner.vllm_config
+        self.module: nn.Module = runner.get_model()
+        self.max_tokens: int = runner.max_num_tokens
+        self.attention = attention_layers(self.module)
+        for layer in self.attention:
+            check_attention(layer)
+
+        self.family = FAMILIES[runner.model_config.architectures[0]]
+        self.head = lm_head(self.module)
+        self.final_layer = FinalLayer(self.module, self.family, self.max_tokens)
+        with self._uncompiled(None):
+            self.final_layer.check(self.module, self.head)
+        self.taps = Taps(self.module, residual_layers, self.max_tokens)
+
+        passes = self.config.compilation_config.pass_config
+        self.can_run_compiled = not any(getattr(passes, name) for name in _ATTENTION_FUSIONS)
+        self._no_padding = torch.zeros(self.max_tokens, dtype=torch.bool, device=runner.device)
+
+    def experts(self, residual: Tensor) -> Experts:
+        with self._uncompiled(None):
+            return self.final_layer.experts(residual)
+
+    def run(
+        self, side: SidePass, input_ids: Tensor, positions: Tensor, module: nn.Module | None = None
+    ) -> Tensor:
+        """The final hidden states of a side pass. Naming a `module` runs it uncompiled."""
+        if module is None and self.can_run_compiled:
+            padding = self._no_padding[: len(input_ids)]
+            context = set_forward_context(side, self.config, len(input_ids), is_padding=padding)
+        else:
+            context = self._uncompiled(side)
+        with context:  # no slot mapping, so vLLM writes nothing to the KV cache
+            return (module or self.module)(
+                input_ids=input_ids,
+                positions=positions,
+                inputs_embeds=None,
+                intermediate_tensors=None,
+            )
+
+    @contextmanager
+    def _uncompiled(self, side: SidePass | None) -> Iterator[None]:
+        with set_forward_context(side, self.config, skip_compiled=True):
+            get_forward_context().all_moe_layers = None  # else the next block is taken for layer 0
+            yield

@@ -1,0 +1,112 @@
+"""Step 7: the model again, with some positions hidden. Neither shadow writes to the KV cache."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from vllm.model_executor.layers.attention import Attention
+
+from eaacd_kernels import masked_attention
+from eaacd_vllm.engine.kv import Caches
+from eaacd_vllm.engine.model import TappedModel
+from eaacd_vllm.engine.taps import SidePass
+
+_QUERY_TILE = 512  # bounds the attention scores of a long sequence
+
+
+@dataclass
+class QueryShadow(SidePass):
+    """Only each row's own token runs again, against the real cache."""
+
+    caches: Caches
+    requests: Tensor
+    positions: Tensor
+    mask: Tensor | None
+
+    def attend(
+        self, layer: Attention, query: Tensor, key: Tensor, value: Tensor, out: Tensor
+    ) -> None:
+        cache = self.caches.of(layer)
+        masked_attention(query, key, value, cache, self.requests, self.positions, self.mask, out)
+
+
+@dataclass
+class Reencoding:
+    """One row's sequence. Nothing changes before its first masked position, so it starts there."""
+
+    request: int
+    tokens: Tensor  # up to and including the row's own
+    mask: Tensor
+    start: int
+    # Per layer, the keys and values so far, while the sequence spans several forward passes.
+    carried: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+
+Piece = tuple[Reencoding, int, int]  # positions from, to
+
+
+@dataclass
+class _ReencodePass(SidePass):
+    caches: Caches
+    pieces: Sequence[Piece]
+
+    def attend(
+        self, layer: Attention, query: Tensor, key: Tensor, value: Tensor, out: Tensor
+    ) -> None:
+        cache = self.caches.of(layer)
+        sizes = [end - start for _, start, end in self.pieces]
+        tensors = (tensor.split(sizes) for tensor in (query, key, value, out))
+        for (sequence, start, end), q, k, v, o in zip(self.pieces, *tensors, strict=True):
+            at = torch.arange(end, device=q.device)
+            if start == sequence.start:
+                prefix = cache.locate(sequence.request, at[:start])
+                past = cache.keys[prefix], cache.values[prefix]
+            else:
+                past = sequence.carried.pop(layer.layer_name)
+            k, v = torch.cat([past[0], k]), torch.cat([past[1], v])
+            if end < len(sequence.tokens):
+                sequence.carried[layer.layer_name] = k, v
+
+            for first in range(0, end - start, _QUERY_TILE):
+                tile = slice(first, first + _QUERY_TILE)
+                distance = at[start:][tile, None] - at
+                earlier = (distance > 0) & (distance < cache.window) & ~sequence.mask[:end]
+                heads = F.scaled_dot_product_attention(
+                    *(x.transpose(0, 1)[None] for x in (q[tile], k, v)),
+                    attn_mask=earlier | (distance == 0),
+                    scale=cache.scale,
+                    enable_gqa=True,
+                )
+                o[tile] = heads[0].transpose(0, 1)
+
+
+def reencode(model: TappedModel, caches: Caches, sequences: Sequence[Reencoding]) -> Tensor:
+    """The last layer's residual stream [sequences, D] at the end of each sequence."""
+    residuals = []
+    for pieces in _pack(sequences, model.max_tokens):
+        side = _ReencodePass(caches, pieces)
+        input_ids = torch.cat([sequence.tokens[start:end] for sequence, start, end in pieces])
+        positions = torch.cat([torch.arange(start, end) for _, start, end in pieces])
+        model.run(side, input_ids, positions.to(input_ids.device))
+        parts = side.final_residual.split([end - start for _, start, end in pieces])
+        for (sequence, _, end), part in zip(pieces, parts, strict=True):
+            if end == len(sequence.tokens):
+                residuals.append(part[-1].clone())
+    return torch.stack(residuals)
+
+
+def _pack(sequences: Sequence[Reencoding], budget: int) -> Iterator[list[Piece]]:
+    """Forward passes of at most `budget` tokens. Only a sequence that is longer is split."""
+    pieces: list[Piece] = []
+    used = 0
+    for sequence in sequences:
+        for start in range(sequence.start, len(sequence.tokens), budget):
+            end = min(start + budget, len(sequence.tokens))
+            if used + end - start > budget:
+                yield pieces
+                pieces, used = [], 0
+            pieces.append((sequence, start, end))
+            used += end - start
+    yield pieces

@@ -1,0 +1,110 @@
+"""Gets activations out of a model that may be compiled and replayed from CUDA graphs.
+
+The main pass copies them to fixed buffers. A side pass (a shadow, or a weak model) puts itself
+where vLLM keeps attention metadata: the taps then write to it instead, and it does the attention.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import direct_register_custom_op
+
+FINAL = -1  # the stream after the last layer's attention; other streams are numbered by layer
+_POISON = 12288.0  # exact in every dtype
+
+# A global, as vLLM's KV caches are to its ops: a buffer passed as an argument would become an
+# input of the compiled graph, which may copy all of it on every step.
+_streams: dict[int, Tensor] = {}
+
+
+class SidePass:
+    """One more run of a model, beside the main one."""
+
+    final_residual: Tensor
+
+    def attend(
+        self, layer: Attention, query: Tensor, key: Tensor, value: Tensor, out: Tensor
+    ) -> None:
+        raise NotImplementedError
+
+
+def _tap(x: Tensor, stream: int) -> None:
+    rows = x.reshape(-1, x.shape[-1])
+    side = get_forward_context().attn_metadata
+    if not isinstance(side, SidePass):
+        _streams[stream][: len(rows)].copy_(rows)
+    elif stream == FINAL:
+        side.final_residual = rows.clone()  # fused norms reuse their input
+
+
+# Declared to change x, which keeps compilers from dropping it or moving it past x's next writer.
+direct_register_custom_op(
+    "eaacd_tap", _tap, mutates_args=["x"], dispatch_key=current_platform.dispatch_key
+)
+
+
+def attention_layers(model: nn.Module) -> list[Attention]:
+    return [module for module in model.modules() if isinstance(module, Attention)]
+
+
+def divert_attention(layer: Attention, query_buffer: Tensor | None = None) -> None:
+    """vLLM looks `impl.forward` up at run time, inside an op that compilers do not open."""
+    forward = layer.impl.forward
+
+    def diverted(
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Any,
+        metadata: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if isinstance(metadata, SidePass):
+            return metadata.attend(layer, query, key, value, kwargs["output"])
+        if query_buffer is not None:
+            query_buffer[: len(query)].copy_(query)
+        return forward(module, query, key, value, cache, metadata, **kwargs)
+
+    layer.impl.forward = diverted
+
+
+class Taps:
+    """Install before the first forward pass: a compiled model never looks at its hooks again."""
+
+    def __init__(self, model: nn.Module, residual_layers: Iterable[int], max_tokens: int) -> None:
+        layers, like = model.model.layers, model.model.norm.weight
+        norms = {layer: layers[layer].input_layernorm for layer in residual_layers}
+        norms[FINAL] = layers[-1].post_attention_layernorm
+        self.streams = {stream: like.new_zeros(max_tokens, len(like)) for stream in norms}
+        _streams.clear()
+        _streams.update(self.streams)
+        for stream, norm in norms.items():
+            norm.register_forward_hook(_ResidualHook(stream))
+
+        *others, last = attention_layers(model)
+        self.query = like.new_zeros(max_tokens, last.num_heads, last.head_size)
+        divert_attention(last, self.query)
+        for layer in others:
+            divert_attention(layer)
+
+    def poison(self) -> None:
+        for buffer in (self.query, *self.streams.values()):
+            buffer[0] = _POISON
+
+    def is_poisoned(self) -> bool:
+        return any((buffer[0] == _POISON).all() for buffer in (self.query, *self.streams.values()))
+
+
+class _ResidualHook:
+    def __init__(self, stream: int) -> None:
+        self.stream = stream
+
+    def __call__(self, norm: nn.Module, args: tuple[Tensor, ...], output: Any) -> None:
+        # A fused norm adds the residual itself, and returns the sum second.
+        torch.ops.vllm.eaacd_tap(output[1] if isinstance(output, tuple) else args[0], self.stream)

@@ -1,0 +1,98 @@
+"""The second model of SCMoE and CD, whose KV cache persists from step to step.
+
+Its attention layers are registered with vLLM, which gives them pages in the same blocks as the
+main model's. Accounting, freeing and preemption therefore need nothing from us.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.attention import Attention
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from eaacd_kernels import masked_attention
+from eaacd_vllm.engine.amateur import load_amateur
+from eaacd_vllm.engine.kv import Caches, check_attention
+from eaacd_vllm.engine.model import TappedModel
+from eaacd_vllm.engine.taps import SidePass, attention_layers, divert_attention
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.options import ServerOptions
+
+
+@dataclass
+class WeakPass(SidePass):
+    caches: Caches
+    twins: dict[str, Attention]  # whose cache each layer uses, if not its own
+    requests: Tensor
+    positions: Tensor
+    ranks: Tensor  # SCMoE's expert for each token, from 1
+
+    def attend(
+        self, layer: Attention, query: Tensor, key: Tensor, value: Tensor, out: Tensor
+    ) -> None:
+        cache = self.caches.of(self.twins.get(layer.layer_name, layer))
+        slots = cache.locate(self.requests, self.positions)
+        cache.keys[slots], cache.values[slots] = key, value
+        masked_attention(query, key, value, cache, self.requests, self.positions, None, out)
+
+
+class WeakRouting:
+    """SCMoE's: the model itself, with every layer routed to one low-ranked expert."""
+
+    def __init__(self, model: TappedModel, server: ServerOptions) -> None:
+        self.module = model.module
+        like = model.head.weight
+        with set_default_torch_dtype(like.dtype), like.device:
+            self.twins = {
+                layer.layer_name: Attention(
+                    layer.num_heads,
+                    layer.head_size,
+                    layer.impl.scale,
+                    layer.num_kv_heads,
+                    cache_config=model.config.cache_config,
+                    per_layer_sliding_window=layer.sliding_window,
+                    prefix=f"scmoe.{layer.layer_name}",
+                )
+                for layer in model.attention
+            }
+        for layer in model.module.model.layers:
+            if moe := getattr(getattr(layer, model.family.block), "experts", None):
+                _divert_routing(moe.router)
+
+
+class Amateur:
+    """CD's: a smaller model with the same tokenizer."""
+
+    def __init__(self, model: TappedModel, server: ServerOptions) -> None:
+        if server.startup.cd_amateur is None:
+            raise UserError("--decoding cd needs cd_amateur in --decoding-config.")
+        self.module = load_amateur(model.config, server.startup.cd_amateur)
+        self.twins: dict[str, Attention] = {}
+        for layer in attention_layers(self.module):
+            check_attention(layer)
+            divert_attention(layer)
+
+
+WEAK_MODELS = {"scmoe": WeakRouting, "cd": Amateur}
+
+
+def _divert_routing(router: Any) -> None:
+    select = router._select_experts
+
+    def diverted(hidden_states: Tensor, router_logits: Tensor, *args: Any, **kwargs: Any) -> Any:
+        weights, ids = select(hidden_states, router_logits, *args, **kwargs)
+        if torch.compiler.is_compiling():  # the weak pass runs uncompiled
+            return weights, ids
+        side = get_forward_context().attn_metadata
+        if not isinstance(side, WeakPass):
+            return weights, ids
+        # Kernels expect k distinct experts, so the following ranks come along at weight 0.
+        offsets = torch.arange(ids.shape[1], device=ids.device)
+        order = router_logits.argsort(dim=-1, descending=True, stable=True)
+        chosen = order.gather(1, (side.ranks[:, None] - 1 + offsets) % order.shape[1])
+        return (offsets == 0).to(weights.dtype).repeat(len(ids), 1), chosen.to(ids.dtype)
+
+    router._select_experts = diverted

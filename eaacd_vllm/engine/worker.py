@@ -1,0 +1,88 @@
+"""The worker class that `--decoding` selects, and the calls that the API process makes to it."""
+
+import logging
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.v1.worker.gpu_worker import Worker
+
+from eaacd_kernels.backend import INTERPRETED
+from eaacd_vllm.engine import warmup
+from eaacd_vllm.engine.runner import DecodingRunner
+from eaacd_vllm.options import METHOD_NAMES
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+# vLLM's private names that only a request would reach, checked so that start-up fails instead.
+_RUNNER_NAMES = (
+    "sample",
+    "add_requests",
+    "_remove_request",
+    "masked_token_ids",
+    "structured_outputs_worker.apply_grammar_bitmask",
+    "sampler.logits_processors",
+    "prompt_logprobs_worker.prompt_logprob_start",
+    "req_states.all_token_ids",
+    "req_states.req_id_to_index",
+    "block_tables.input_block_tables",
+    "input_buffers.input_ids",
+    "attn_groups",
+)
+
+
+class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
+    def init_device(self) -> None:
+        super().init_device()
+        # The CPU worker builds its runner inline, so this is the one way that suits both.
+        stock = type(self.model_runner)
+        self.model_runner.__class__ = type(f"Decoding{stock.__name__}", (DecodingRunner, stock), {})
+
+    def compile_or_warm_up_model(self) -> Any:
+        runner = self.model_runner
+        operator.attrgetter(*_RUNNER_NAMES)(runner)
+        if (kv_cache := getattr(runner, "extensible_kv_cache", None)) is not None:
+            # This cache is sized from warm-up's peaks, not from the earlier profile.
+            torch.accelerator.reset_peak_memory_stats(self.device)
+            warmup.rehearse(runner)
+            kv_cache.record_transient_peak()
+        times = super().compile_or_warm_up_model()
+        warmup.verify(runner)
+        if self.rank == 0:
+            self._announce()
+        return times
+
+    def open_trace(self, trace_id: str) -> None:
+        if self.rank == 0:
+            self.model_runner.traces.open(trace_id)
+
+    def close_trace(self, trace_id: str) -> list[dict[str, Any]]:
+        return self.model_runner.traces.close(trace_id)
+
+    def take_decoding_counts(self) -> dict[str, dict[str, float]]:
+        return self.model_runner.decoder.counts.take()
+
+    def _announce(self) -> None:
+        decoder = self.model_runner.decoder
+        server = decoder.server
+        options = server.defaults.model_dump(exclude={"decoding"}) | server.startup.model_dump()
+        unused = tuple(f"{name}_" for name in METHOD_NAMES if name not in server.methods)
+        if self.device.type == "cuda":
+            backend = f"Triton, {decoder.graphs.count()} CUDA graphs"
+        else:
+            backend = "Triton's interpreter" if INTERPRETED else "PyTorch"
+        logger.info(
+            "Decoding: methods %s (default %s); options %s; kernels %s; extra memory %.0f MiB%s",
+            ", ".join(server.methods),
+            server.defaults.decoding,
+            " ".join(
+                f"{k}={v}" for k, v in options.items() if v is not None and not k.startswith(unused)
+            ),
+            backend,
+            self.model_runner.decoding_memory.held / 2**20,
+            "".join(f" and a second KV cache for {name}" for name in decoder.weak),
+        )
+
+
+class GpuWorker(DecodingWorker, Worker):
+    pass

@@ -1,0 +1,37 @@
+"""The model families, and the one interface to their last layer (`final_layer.py`)."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Family:
+    """Where a family's decoder layer differs from the usual one in vLLM."""
+
+    name: str
+    block: str = "mlp"  # the decoder layer's MoE block
+    residual_scale: str | None = None  # the decoder layer's factor on the block's output: ρ
+    output_scale: str | None = None  # the block's factor on its routed experts' output
+
+
+FAMILIES = {
+    "Qwen2MoeForCausalLM": Family("Qwen1.5-MoE"),
+    "Qwen3MoeForCausalLM": Family("Qwen3-MoE"),
+    "LlamaMoEForCausalLM": Family("LLaMA-MoE", output_scale="score_scale"),
+    "GraniteMoeForCausalLM": Family("Granite MoE", "block_sparse_moe", "residual_multiplier"),
+    "MixtralForCausalLM": Family("Mixtral", "block_sparse_moe"),
+    "OlmoeForCausalLM": Family("OLMoE"),
+    "DeepseekForCausalLM": Family("DeepSeek-MoE"),
+}
+
+
+def register_models() -> None:
+    """Teach vLLM the families that it lacks. The model classes are imported only when used."""
+    from vllm import ModelRegistry
+    from vllm.transformers_utils.config import _CONFIG_REGISTRY
+
+    from eaacd_vllm.models.llama_moe_config import LlamaMoEConfig
+
+    _CONFIG_REGISTRY.setdefault(LlamaMoEConfig.model_type, LlamaMoEConfig)
+    ModelRegistry.register_model(
+        "LlamaMoEForCausalLM", "eaacd_vllm.models.llama_moe:LlamaMoEForCausalLM"
+    )

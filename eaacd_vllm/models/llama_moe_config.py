@@ -1,0 +1,52 @@
+"""LLaMA-MoE's configuration, so that its checkpoints load without their remote code."""
+
+from typing import Any
+
+from transformers import LlamaConfig
+
+from eaacd_vllm.errors import UserError
+
+# The published checkpoints all use these. Other values select code that we do not have.
+_REQUIRED = {
+    "gate_type": "TopKBalancedNoisyGate",
+    "calculator_type": "UniversalCalculator",
+    "gate_use_softmax": True,
+    "multiply_gate_scores": True,
+    "add_weight_norm": False,
+    "hidden_act": "silu",
+}
+
+
+class LlamaMoEConfig(LlamaConfig):
+    """LLaMA's fields, and the checkpoint's own as plain attributes.
+
+    `intermediate_size` is the sum over experts, and `size_experts[layer][expert]` its split.
+    """
+
+    model_type = "llama_moe"
+    num_experts: int = 16
+    num_selects: int = 4
+    gate_network: str = "mlp"
+    size_experts: Any = None
+    score_scale_factor: Any = 1.0
+
+    @property
+    def num_experts_per_tok(self) -> int:
+        return self.num_selects
+
+    def expert_sizes(self, layer: int) -> list[int]:
+        sizes = self.size_experts
+        if not sizes:
+            return [self.intermediate_size // self.num_experts] * self.num_experts
+        return sizes[layer] if isinstance(sizes[0], list) else sizes
+
+    def score_scale(self, layer: int) -> float:
+        scale = self.score_scale_factor
+        return float(scale[layer] if isinstance(scale, list) else scale)
+
+    def check_supported(self) -> None:
+        for key, required in _REQUIRED.items():
+            if (value := getattr(self, key, required)) != required:
+                raise UserError(f"LLaMA-MoE is supported with {key}={required}, not {value}.")
+        if self.gate_network not in ("mlp", "linear"):
+            raise UserError(f"LLaMA-MoE's gate_network is mlp or linear, not {self.gate_network}.")

@@ -1,0 +1,35 @@
+import functools
+import json
+
+import pytest
+
+from tests.support.checkpoints import build_checkpoint
+from tests.support.reference import Reference
+from tests.support.server import serve
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a tiny checkpoint, by its name in `support/checkpoints.py`."""
+    return functools.cache(lambda name: build_checkpoint(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def server(checkpoint):
+    """Tiny Qwen1.5-MoE with every method. Prompts over 32 tokens are prefilled in chunks."""
+    config = {"cd_amateur": str(checkpoint("dense"))}
+    with serve(
+        checkpoint("qwen"),
+        *("--decoding", "eaacd,dola,end,scmoe,cd", "--decoding-config", json.dumps(config)),
+        *("--max-num-batched-tokens", 256, "--long-prefill-token-threshold", 32),
+        *("--max-num-seqs", 32, "--kv-cache-memory-bytes", 2**28, "--max-logprobs", 259),
+        "--enable-prompt-tokens-details",
+        env={"OMP_NUM_THREADS": "1"},
+    ) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def reference(checkpoint):
+    """The reference for `server`."""
+    return Reference(checkpoint("qwen"), amateur=checkpoint("dense"))

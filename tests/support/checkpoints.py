@@ -1,0 +1,195 @@
+"""Tiny random checkpoints, saved under each family's published tensor names.
+
+Weights are far larger than a fresh model's, so that attention and logits are peaked: masks are
+then non-empty, and the shadows differ.
+"""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCAB = 259  # bytes and three special tokens; odd, so that vLLM pads it
+EOS = 257
+CONTEXT = 1024
+HIDDEN = 64
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": HIDDEN,
+    "intermediate_size": 32,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": CONTEXT,
+    "rms_norm_eps": 1e-5,
+    "bos_token_id": 256,
+    "eos_token_id": EOS,
+    "pad_token_id": 258,
+    "tie_word_embeddings": False,
+}
+QWEN = {
+    "num_experts": 12,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+    "norm_topk_prob": False,
+}
+# Name -> transformers' class prefix, and what differs from COMMON.
+NATIVE = {
+    "qwen": ("Qwen2Moe", QWEN | {"num_hidden_layers": 7}),
+    "qwen-small": ("Qwen2Moe", QWEN | {"num_hidden_layers": 2}),
+    "qwen-sliding": ("Qwen2Moe", QWEN | {"use_sliding_window": True, "sliding_window": 20}),
+    "granite": (
+        "GraniteMoe",
+        {
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+            "num_local_experts": 10,
+            "num_experts_per_tok": 3,
+            "tie_word_embeddings": True,
+            "embedding_multiplier": 0.25,
+            "residual_multiplier": 0.6,
+            "attention_multiplier": 0.2,
+            "logits_scaling": 2.0,
+        },
+    ),
+    "mixtral": ("Mixtral", {"num_local_experts": 4, "num_experts_per_tok": 1}),
+    "qwen3": ("Qwen3Moe", QWEN | {"norm_topk_prob": True}),
+    "olmoe": (
+        "Olmoe",
+        {
+            "num_attention_heads": 2,
+            "num_experts": 8,
+            "num_experts_per_tok": 2,
+            "norm_topk_prob": False,
+        },
+    ),
+    "dense": ("Llama", {"num_hidden_layers": 2, "num_attention_heads": 2}),
+}
+# Families that transformers lacks: LLaMA with other MLPs, written out by hand.
+BY_HAND = {
+    "llama-moe": {
+        "architectures": ["LlamaMoEForCausalLM"],
+        "model_type": "llama_moe",
+        "auto_map": {"AutoConfig": "configuration_llama_moe.LlamaMoEConfig"},
+        "num_experts": 4,
+        "num_selects": 2,
+        "gate_network": "mlp",
+        "intermediate_size": 128,
+        "size_experts": [[32, 32, 32, 32], [20, 44, 32, 32], [43, 21, 40, 24]],
+        "score_scale_factor": [1.0, 1.5, 2.0],
+    },
+    "deepseek": {
+        "architectures": ["DeepseekForCausalLM"],
+        "model_type": "deepseek",
+        "num_attention_heads": 2,
+        "hidden_act": "silu",
+        "n_routed_experts": 8,
+        "n_shared_experts": 2,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "first_k_dense_replace": 1,
+        "moe_layer_freq": 1,
+        "norm_topk_prob": False,
+        "scoring_func": "softmax",
+    },
+}
+
+
+def build_checkpoint(name, path, **overrides):
+    """Write the checkpoint `name` to the folder `path`, and return the folder."""
+    path = Path(path)
+    path.mkdir(parents=True, exist_ok=True)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        if name in NATIVE:
+            prefix, changes = NATIVE[name]
+            _random_model(prefix, COMMON | changes | overrides).save_pretrained(path)
+        else:
+            _write_by_hand(COMMON | BY_HAND[name] | overrides, path)
+    _byte_tokenizer().save_pretrained(path)
+    return path
+
+
+def _random(*shape, gain=1.0):
+    return torch.randn(shape) * gain / shape[-1] ** 0.5
+
+
+def _random_model(prefix, settings):
+    config = getattr(transformers, f"{prefix}Config")(**settings)
+    model = getattr(transformers, f"{prefix}ForCausalLM")(config)
+    gains = {"q_proj": 2, "k_proj": 2, "lm_head": 3, "embed_tokens": 4, ".gate.": 2, "router": 2}
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data = (
+                2 if "q_norm" in name or "k_norm" in name else 1
+            ) + 0.1 * weight.data.normal_()
+        else:
+            weight.data = _random(
+                *weight.shape, gain=next((g for k, g in gains.items() if k in name), 1)
+            )
+    return model
+
+
+def _write_by_hand(config, path):
+    tensors = _random_model("Llama", {key: config[key] for key in COMMON}).state_dict()
+    for layer in range(config.get("first_k_dense_replace", 0), config["num_hidden_layers"]):
+        mlp = f"model.layers.{layer}.mlp."
+        tensors = {name: weight for name, weight in tensors.items() if not name.startswith(mlp)}
+        block = _deepseek_block if config["model_type"] == "deepseek" else _llama_moe_block
+        tensors |= {mlp + name: weight for name, weight in block(config, layer).items()}
+    (path / "config.json").write_text(json.dumps(config | {"torch_dtype": "float32"}))
+    if config["model_type"] == "deepseek":
+        save_file(tensors, path / "model.safetensors")
+    else:
+        torch.save(tensors, path / "pytorch_model.bin")
+
+
+def _swiglu(pattern, size):
+    shapes = {"gate": (size, HIDDEN), "up": (size, HIDDEN), "down": (HIDDEN, size)}
+    return {pattern.format(part): _random(*shape) for part, shape in shapes.items()}
+
+
+def _llama_moe_block(config, layer):
+    experts = config["num_experts"]
+    tensors = {
+        "gate.gate_network.0.weight": _random(experts, HIDDEN),
+        "gate.gate_network.2.weight": _random(experts, experts, gain=3),
+        "gate.weight_noise.weight": _random(experts, HIDDEN),
+    }
+    for expert, size in enumerate(config["size_experts"][layer]):
+        tensors |= _swiglu(f"calculator.experts.weight_{{}}.{expert}", size)
+    return tensors
+
+
+def _deepseek_block(config, layer):
+    size = config["moe_intermediate_size"]
+    tensors = {"gate.weight": _random(config["n_routed_experts"], HIDDEN, gain=2)}
+    for expert in range(config["n_routed_experts"]):
+        tensors |= _swiglu(f"experts.{expert}.{{}}_proj.weight", size)
+    return tensors | _swiglu("shared_experts.{}_proj.weight", size * config["n_shared_experts"])
+
+
+def _byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: id_ for id_, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>", "<pad>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token="<pad>",
+        pad_token="<pad>",
+        chat_template=CHAT_TEMPLATE,
+    )

@@ -1,0 +1,107 @@
+"""Starts and stops real `vllm serve` processes on the loopback interface."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+VLLM = Path(sys.executable).with_name("vllm")
+# vLLM's GPU runner and our kernels, on the CPU.
+INTERPRETER = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+@dataclass
+class Server:
+    url: str
+    model: str
+    process: subprocess.Popen
+    log_path: Path
+    http: httpx.Client
+
+    def post(self, route, **body):
+        return self.http.post(route, json={"model": self.model, **body})
+
+    def complete(self, prompt, xargs=None, route="/v1/completions", **body):
+        """The choices of a greedy completion, with token ids in place of token texts."""
+        defaults = {"temperature": 0, "max_tokens": 4, "ignore_eos": True}
+        ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        response = self.post(route, prompt=prompt, vllm_xargs=xargs, **(defaults | ids | body))
+        assert response.status_code == 200, f"{response.text}\n{self.errors()}"
+        return response.json()["choices"]
+
+    def metric(self, name, **labels):
+        """The sum of the samples called `name` that have these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def errors(self):
+        """The engine's own traceback if there is one: the API server's only repeats that it died."""
+        lines = self.log().splitlines()
+        return "\n".join([line for line in lines if " ERROR " in line][:120] or lines[-60:])
+
+
+def environment(extra=None):
+    inherited = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    return inherited | {"VLLM_NO_USAGE_STATS": "1"} | (extra or {})
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serve(model, *flags, env=None, vllm=VLLM, api_key=None, timeout=600):
+    port = free_port()
+    command = [vllm, "serve", model, *flags, "--host", "127.0.0.1", "--port", port]
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    url = f"http://127.0.0.1:{port}"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open(Path(folder, "server.log"), "w") as log,
+        httpx.Client(base_url=url, timeout=timeout, headers=headers, trust_env=False) as http,
+    ):
+        process = subprocess.Popen(
+            [str(part) for part in command + (["--api-key", api_key] if api_key else [])],
+            env=environment(env),
+            cwd=folder,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        server = Server(url, str(model), process, Path(log.name), http)
+        try:
+            _wait_until_healthy(server, timeout)
+            yield server
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _wait_until_healthy(server, timeout):
+    deadline = time.monotonic() + timeout
+    while server.process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(httpx.TransportError):
+            if server.http.get("/health").is_success:
+                return
+        time.sleep(0.25)
+    raise RuntimeError(f"The server did not start:\n{server.errors()}")
