@@ -26,8 +26,6 @@ from eaacd_vllm.evaluation.tasks import Task
 
 Doc = dict[str, int]  # only an index: the harness would render text that it finds as Jinja
 
-_BLOCK = 16  # tokens in a block of vLLM's prefix cache, by default
-
 
 class ServerLM(LM):
     def __init__(
@@ -64,9 +62,9 @@ class ServerLM(LM):
 
     def _run(self, jobs: list[Job]) -> list[Any]:
         # Contexts are cached before the clock starts, or the first method would pay for them all.
-        blocks = {tuple(j.context[: (len(j.context) - 1) // _BLOCK * _BLOCK]) for j in jobs}
-        self.pool.map(self._prefill, blocks - self.warm - {()}, chunksize=1)
-        self.warm |= blocks
+        contexts = {tuple(job.context[:-1]) for job in jobs}  # each method reruns the last token
+        self.pool.map(self._prefill, contexts - self.warm - {()}, chunksize=1)
+        self.warm |= contexts
         self.decoder.journal.start_clock()
         replies = []
         for reply in self.pool.imap(lambda job: job.run(), jobs):
