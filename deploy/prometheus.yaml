@@ -1,0 +1,7 @@
+global:
+  scrape_interval: 15s
+
+scrape_configs:
+  - job_name: eaacd # /metrics is not behind the API key
+    static_configs:
+      - targets: ["server:8000"]

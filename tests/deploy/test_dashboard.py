@@ -1,0 +1,116 @@
+"""Every query of the Grafana dashboard, against a real Prometheus that scrapes a real server."""
+
+import contextlib
+import json
+import math
+import re
+import subprocess
+import time
+
+import httpx
+import pytest
+import yaml
+
+from tests.deploy.tools import ROOT, tool
+from tests.support.server import free_port
+
+DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text(encoding="utf-8"))
+PANELS = {panel["title"]: panel["targets"] for panel in DASHBOARD["panels"]}
+TOKENS = 24
+
+
+class Prometheus:
+    def __init__(self, http):
+        self.http = http
+
+    def get(self, route, **parameters):
+        return (
+            self.http.get(f"/api/v1/{route}", params=parameters).raise_for_status().json()["data"]
+        )
+
+    def query(self, expression, model=".*"):
+        """Values by method between two scrapes, so that Prometheus has nothing to extrapolate."""
+        window = f"{round(1000 * (self.end - self.start)) + 1}ms"
+        expression = expression.replace("$model", model).replace("$__rate_interval", window)
+        rows = self.get("query", query=expression, time=self.end)["result"]
+        return {row["metric"].get("method"): float(row["value"][1]) for row in rows}
+
+    def next_scrape(self):
+        """The time of a successful scrape that began after this call."""
+        now = time.time()
+        while time.time() < now + 90:
+            with contextlib.suppress(httpx.HTTPError):
+                if rows := self.get("query", query=f"timestamp(up) > {now} and up == 1")["result"]:
+                    return float(rows[0]["value"][1])
+            time.sleep(0.5)
+        pytest.fail("Prometheus did not scrape the server")
+
+
+@pytest.fixture(scope="module")
+def prometheus(server, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prometheus")
+    config = yaml.safe_load((ROOT / "deploy/prometheus.yaml").read_text())
+    config["global"]["scrape_interval"] = "3s"
+    config["scrape_configs"][0]["static_configs"][0]["targets"] = [server.url.split("//")[1]]
+    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+    address = f"127.0.0.1:{free_port()}"
+    with (
+        subprocess.Popen(
+            [tool("prometheus"), f"--web.listen-address={address}"], cwd=folder
+        ) as run,
+        httpx.Client(base_url=f"http://{address}", trust_env=False) as http,
+    ):
+        try:
+            yield Prometheus(http)
+        finally:
+            run.kill()
+
+
+@pytest.fixture(scope="module")
+def trace(prometheus, server):
+    """Of the one EAACD request that Prometheus has seen."""
+    prometheus.start = prometheus.next_scrape()
+    prompt = "A prompt long enough that attention has something to mask."
+    server.complete(prompt, {"decoding": "plain"}, max_tokens=TOKENS // 2)
+    (choice,) = server.complete(prompt, route="/v1/decoding/explain", max_tokens=TOKENS)
+    prometheus.end = prometheus.next_scrape()
+    return choice["trace"]
+
+
+@pytest.mark.parametrize("title", PANELS)
+def test_every_query_returns_numbers(prometheus, trace, server, title):
+    for target in PANELS[title]:
+        values = prometheus.query(target["expr"], server.model)
+        assert values and all(map(math.isfinite, values.values()))
+        assert not prometheus.query(target["expr"], "another-model")
+
+
+def test_panels_agree_with_the_trace(prometheus, trace):
+    def panel(title):
+        return prometheus.query(PANELS[title][0]["expr"])
+
+    expected = {
+        "Tokens changed by the contrast": [s["token_id"] != s["plain_token_id"] for s in trace],
+        "Mean λ": [step["lambda"] for step in trace],
+        "Masked positions per token": [len(step["masked_positions"]) for step in trace],
+    }
+    for title, values in expected.items():
+        assert sum(values) > 0
+        assert panel(title)["eaacd"] == pytest.approx(sum(values) / TOKENS, rel=0.01)
+    assert panel("Tokens changed by the contrast")["plain"] == 0
+    for title, counts in (("Requests", [1, 1]), ("Generated tokens", [TOKENS, TOKENS // 2])):
+        rates = [panel(title)[method] for method in ("eaacd", "plain")]
+        seconds = prometheus.end - prometheus.start
+        assert [rate * seconds for rate in rates] == pytest.approx(counts, rel=0.01)
+
+
+def test_the_model_menu_lists_the_model(prometheus, trace, server):
+    (menu,) = (v for v in DASHBOARD["templating"]["list"] if v["name"] == "model")
+    metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", menu["query"]).groups()
+    assert prometheus.get(f"label/{label}/values", **{"match[]": metric}) == [server.model]
+
+
+def test_the_manual_lists_every_metric(server):
+    served = set(re.findall(r"^(eaacd_\w+_total)", server.http.get("/metrics").text, re.M))
+    manual = (ROOT / "docs/deployment.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"^\| `(eaacd_\w+)`", manual, re.M)) == served
