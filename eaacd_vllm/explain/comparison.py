@@ -1,0 +1,76 @@
+"""Ask a server for both answers, with their traces."""
+
+from dataclasses import dataclass
+
+from eaacd_vllm.client import Client, Json
+
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_LONGEST_RUN = 16  # bounds the work on bytes that never become text
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`plain` and `contrasted` are choices of the explain route."""
+
+    model: str
+    method: str
+    options: Json
+    plain: Json
+    contrasted: Json
+
+    @property
+    def summary(self) -> str:
+        trace = self.contrasted["trace"]
+        return f"{self.method} changed {sum(map(is_changed, trace))} of {len(trace)} tokens"
+
+
+def is_changed(step: Json) -> bool:
+    """Whether plain decoding would have chosen otherwise, given the same text so far."""
+    return step["token_id"] != step["plain_token_id"]
+
+
+def footnote(choice: Json) -> str:
+    """Why the answer ended, and its risk where the server has a risk model."""
+    notes = ["cut off by --max-tokens" if choice["finish_reason"] == "length" else "finished"]
+    if choice.get("risk") is not None:
+        notes.append(f"risk {choice['risk']:.0%}" + (": abstain" if choice["abstain"] else ""))
+    return ", ".join(notes)
+
+
+def compare(
+    client: Client, prompt: str, *, chat: bool, method: str, options: Json, max_tokens: int
+) -> Comparison:
+    client.require(method)
+    text: Json = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+
+    def ask(xargs: Json) -> Json:
+        # Greedy and unpenalised, so that every difference is the method's doing.
+        response = client.explain(
+            **text, max_tokens=max_tokens, temperature=0, repetition_penalty=1, vllm_xargs=xargs
+        )
+        choice = response["choices"][0]
+        prompt_ids = choice.get("prompt_token_ids") or response["prompt_token_ids"]
+        choice["prompt_tokens"] = _mend(client, prompt_ids, choice["prompt_tokens"])
+        texts = [step["token"] for step in choice["trace"]]
+        ids = [step["token_id"] for step in choice["trace"]]
+        for step, token in zip(choice["trace"], _mend(client, ids, texts), strict=True):
+            step["token"] = token
+        return choice
+
+    contrasted = ask({**options, "decoding": method})  # first: the server may refuse its options
+    return Comparison(client.info.name, method, options, ask({"decoding": "plain"}), contrasted)
+
+
+def _mend(client: Client, ids: list[int], texts: list[str]) -> list[str]:
+    """Show a character that is split over several tokens on the last of them."""
+    texts, start = list(texts), 0
+    for index, text in enumerate(texts):
+        if _BROKEN not in text or index - start >= _LONGEST_RUN:
+            start = index + 1
+        elif index > start:
+            body = {"model": client.info.name, "tokens": ids[start : index + 1]}
+            whole = client.request("POST", "/detokenize", body)["prompt"]
+            if not whole.endswith(_BROKEN):
+                texts[start : index + 1] = [""] * (index - start) + [whole]
+                start = index + 1
+    return texts

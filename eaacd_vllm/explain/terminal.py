@@ -1,0 +1,69 @@
+"""The comparison as two columns of text.
+
+Everything from a prompt, a model or a server goes through `printable` into a `Text`, which rich
+never reads as markup.
+"""
+
+import math
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from eaacd_vllm.client import Json, printable
+from eaacd_vllm.explain.comparison import Comparison, footnote, is_changed
+
+CHANGED = "bold black on yellow"
+
+
+def show(comparison: Comparison, console: Console) -> None:
+    choices = (comparison.plain, comparison.contrasted)
+    answers = Table(box=box.ROUNDED, expand=True, show_footer=True, footer_style="dim")
+    for name, choice in zip(("plain", comparison.method), choices, strict=True):
+        answers.add_column(_text(name), _text(footnote(choice)), ratio=1, overflow="fold")
+    answers.add_row(*(_answer(choice["trace"]) for choice in choices))
+    console.print(answers)
+    console.print(_text(comparison.summary))
+    if any(map(is_changed, comparison.contrasted["trace"])):
+        console.print(_changes(comparison))
+
+
+def _text(text: str) -> Text:
+    return Text(printable(text))
+
+
+def _answer(trace: list[Json]) -> Text:
+    text = Text()
+    for step in trace:
+        token = printable(step["token"])
+        if is_changed(step):
+            # Brackets as well as colour, so that the mark survives a pipe.
+            text.append(f"⟦{token}⟧", CHANGED)
+        else:
+            text.append(token)
+    return text
+
+
+def _changes(comparison: Comparison) -> Table:
+    context = [*comparison.contrasted["prompt_tokens"]]
+    context += [step["token"] for step in comparison.contrasted["trace"]]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for heading in ("#", "chosen", "its plain p", "instead of", "λ", "masked context"):
+        table.add_column(heading, overflow="fold")
+    for index, step in enumerate(comparison.contrasted["trace"]):
+        if is_changed(step):
+            table.add_row(
+                str(index),
+                Text(repr(step["token"])),
+                f"{math.exp(step['plain_logprob']):.3f}",
+                Text(repr(step["plain_token"])),
+                f"{step['lambda']:.2f}",
+                Text(_listed([context[position] for position in step["masked_positions"]])),
+            )
+    return table
+
+
+def _listed(tokens: list[str], most: int = 8) -> str:
+    rest = f" and {len(tokens) - most} more" if len(tokens) > most else ""
+    return " ".join(map(repr, tokens[:most])) + rest

@@ -1,0 +1,60 @@
+"""The page, as headless Chromium has it after running its script."""
+
+import copy
+import os
+import subprocess
+
+import lxml.html
+import pytest
+
+from eaacd_vllm.client import printable
+from eaacd_vllm.explain import page
+from tests.deploy.tools import tool
+
+
+@pytest.fixture
+def browse(tmp_path):
+    def load(comparison, fragment=""):
+        path = tmp_path / "page.html"
+        path.write_text(page.render(comparison), encoding="utf-8")
+        command = [tool("chromium"), "--headless", "--disable-gpu", "--no-first-run"]
+        command += ["--disable-background-networking", "--disable-component-update"]
+        command += ["--no-sandbox"] if os.geteuid() == 0 else []  # it refuses root otherwise
+        command += [f"--user-data-dir={tmp_path}/profile", "--dump-dom", path.as_uri() + fragment]
+        done = subprocess.run(command, capture_output=True, check=True, timeout=120)
+        return lxml.html.fromstring(done.stdout.decode())
+
+    return load
+
+
+def test_a_token_reveals_its_groups_and_masked_context(browse, comparison):
+    trace = comparison.contrasted["trace"]
+    index, step = max(enumerate(trace), key=lambda s: max(s[1]["masked_positions"], default=0))
+    assert step["masked_positions"][-1] >= len(comparison.contrasted["prompt_tokens"])
+    document = browse(comparison, f"#{index}")
+
+    tokens = document.find_class("token")
+    masked = [position for position, token in enumerate(tokens) if "masked" in token.classes]
+    assert masked == step["masked_positions"]
+    rows = document.xpath("//table[@id='groups' and not(@hidden)]/tbody/tr")
+    assert [[int(chip.text) for chip in row.iter("i")] for row in rows] == [
+        step["high_group"],
+        *step["low_groups"],
+    ]
+    assert [float(row[2].text) for row in rows] == pytest.approx(step["reliability"], abs=1e-3)
+    assert [float(row[3].text) for row in rows[1:]] == pytest.approx(step["penalties"], rel=0.01)
+    assert ["changed" in token.classes for token in tokens[-len(trace) :]] == [
+        step["token_id"] != step["plain_token_id"] for step in trace
+    ]
+
+
+def test_text_stays_text_and_nothing_is_loaded(browse, comparison, hostile_text):
+    comparison = copy.deepcopy(comparison)
+    comparison.contrasted["prompt_tokens"][0] = hostile_text
+    for choice in (comparison.plain, comparison.contrasted):
+        choice["trace"][0].update(token=hostile_text, plain_token=hostile_text)
+    document = browse(comparison, "#0")
+
+    assert not document.xpath("//img | //*[@src or @href]")
+    for part in ("prompt", "plain", "answer", "facts"):
+        assert printable(hostile_text) in document.get_element_by_id(part).text_content()
