@@ -2,10 +2,13 @@ import functools
 import json
 
 import pytest
+import torch
 
 from tests.support.checkpoints import build_checkpoint
 from tests.support.reference import Reference
 from tests.support.server import serve
+
+torch.set_num_threads(1)  # the tensors are tiny, and the server needs the other core
 
 
 @pytest.fixture(scope="session")

@@ -2,9 +2,11 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
+from eaacd_vllm.client import printable
 from eaacd_vllm.errors import UserError
 
 COMMANDS = {
@@ -14,11 +16,13 @@ COMMANDS = {
     "study": "run one of the paper's three studies on a model",
     "endorse": "answer a question with Self-Endorsement",
 }
-EVAL_EXTRA = {"datasets", "lm_eval", "matplotlib", "pandas", "scipy", "sklearn"}
+EVAL_EXTRA = {"bs4", "datasets", "lm_eval", "matplotlib", "scipy", "sklearn"}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # models write more than an ASCII locale prints
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="eaacd", description="Tools for an EAACD server.")
     commands = parser.add_subparsers(dest="command", required=True)
     try:
@@ -31,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         args = parser.parse_args(argv)
         args.run(args)
     except UserError as error:
-        parser.exit(2, f"eaacd: {error}\n")
+        parser.exit(2, f"eaacd: {printable(str(error))}\n")
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in EVAL_EXTRA:
             raise

@@ -79,7 +79,7 @@ def cpu_attention_with_kv_cache(
         blocks = block_table[row, first_key // block_size : -(-length // block_size)]
         visible = slice(first_key % block_size, first_key % block_size + length - first_key)
         keys, values = (
-            cache.transpose(0, 1).index_select(1, blocks).flatten(1, 2)[None, :, visible]
+            cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)[None, :, visible]
             for cache in (key_cache, value_cache)
         )
         mask = None

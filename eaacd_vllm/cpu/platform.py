@@ -11,7 +11,7 @@ if TYPE_CHECKING:  # vllm.config imports this module
     from vllm.config import VllmConfig
 
 DEFAULT_KV_CACHE_BYTES = 1 << 30
-DEFAULT_BLOCK_SIZE = 32
+DEFAULT_BLOCK_SIZE = 16
 
 
 class TorchCpuPlatform(CpuPlatform):
@@ -26,6 +26,15 @@ class TorchCpuPlatform(CpuPlatform):
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
         return [torch.float32]  # steers `--dtype auto`: most CPUs only emulate bfloat16
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        from vllm.v1.attention.backend import MultipleOf
+        from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend as Backend
+
+        # Blocks of 32 are the compiled kernel's need; ours take any size.
+        Backend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [MultipleOf(1)])
+        return super().get_attn_backend_cls(*args, **kwargs)
 
     @classmethod
     def import_kernels(cls) -> None:

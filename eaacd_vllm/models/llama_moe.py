@@ -18,6 +18,8 @@ from eaacd_vllm.models.llama_moe_config import LlamaMoEConfig
 
 _ALIGNMENT = 32  # of each rank's share of an expert, for the fused kernels
 _EXPERT_WEIGHT = re.compile(r"(.*\.mlp)\.calculator\.experts\.weight_(gate|up|down)\.(\d+)")
+# Not `gate_proj` and `up_proj`, which LLaMA's loader would fuse as a dense MLP's.
+_EXPERT_PARTS = {"gate": "w1", "down": "w2", "up": "w3"}
 _UNUSED = ("mlp.gate.weight_noise.weight", "rotary_emb.inv_freq")  # training noise; a cache
 
 
@@ -58,6 +60,7 @@ class LlamaMoEBlock(nn.Module):
             renormalize=True,  # the same as a softmax over the top k
             quant_config=vllm_config.quant_config,
             prefix=f"{prefix}.experts",
+            ckpt_names=("w1", "w2", "w3"),
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -105,7 +108,9 @@ class LlamaMoEForCausalLM(LlamaForCausalLM):
         return super().load_weights(self._renamed(weights))
 
     def _renamed(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        missing = self.config.moe_tensor_names()
         for name, weight in weights:
+            missing.discard(name)
             if name.endswith(_UNUSED):
                 continue
             if match := _EXPERT_WEIGHT.fullmatch(name):
@@ -115,6 +120,8 @@ class LlamaMoEForCausalLM(LlamaForCausalLM):
                     weight = F.pad(weight, (0, size - weight.shape[1]))
                 else:
                     weight = F.pad(weight, (0, 0, 0, size - weight.shape[0]))
-                name = f"{block}.experts.{expert}.{part}_proj.weight"
+                name = f"{block}.experts.{expert}.{_EXPERT_PARTS[part]}.weight"
             name = re.sub(r"gate_network(\.0)?\.weight", "first.weight", name)
             yield name.replace("gate_network.2", "second"), weight
+        if missing:  # vLLM would serve with whatever memory these were given
+            raise UserError(f"The checkpoint lacks {min(missing)} ({len(missing)} tensors in all).")

@@ -44,6 +44,17 @@ class LlamaMoEConfig(LlamaConfig):
         scale = self.score_scale_factor
         return float(scale[layer] if isinstance(scale, list) else scale)
 
+    def moe_tensor_names(self) -> set[str]:
+        """What a checkpoint must hold for the MoE blocks."""
+        routers = ("0.weight", "2.weight") if self.gate_network == "mlp" else ("weight",)
+        names = [f"gate.gate_network.{router}" for router in routers] + [
+            f"calculator.experts.weight_{part}.{expert}"
+            for part in ("gate", "up", "down")
+            for expert in range(self.num_experts)
+        ]
+        layers = range(self.num_hidden_layers)
+        return {f"model.layers.{layer}.mlp.{name}" for layer in layers for name in names}
+
     def check_supported(self) -> None:
         for key, required in _REQUIRED.items():
             if (value := getattr(self, key, required)) != required:

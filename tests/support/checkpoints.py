@@ -63,7 +63,7 @@ NATIVE = {
         },
     ),
     "mixtral": ("Mixtral", {"num_local_experts": 4, "num_experts_per_tok": 1}),
-    "qwen3": ("Qwen3Moe", QWEN | {"norm_topk_prob": True}),
+    "qwen3": ("Qwen3Moe", QWEN | {"norm_topk_prob": True, "shared_expert_intermediate_size": 0}),
     "olmoe": (
         "Olmoe",
         {
@@ -91,6 +91,7 @@ BY_HAND = {
     "deepseek": {
         "architectures": ["DeepseekForCausalLM"],
         "model_type": "deepseek",
+        "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekConfig"},
         "num_attention_heads": 2,
         "hidden_act": "silu",
         "n_routed_experts": 8,
@@ -103,6 +104,13 @@ BY_HAND = {
         "scoring_func": "softmax",
     },
 }
+# The published checkpoints bring their own config class, which vLLM needs.
+DEEPSEEK_REMOTE_CODE = """
+from transformers import LlamaConfig
+
+class DeepseekConfig(LlamaConfig):
+    model_type = "deepseek"
+"""
 
 
 def build_checkpoint(name, path, **overrides):
@@ -150,6 +158,7 @@ def _write_by_hand(config, path):
     (path / "config.json").write_text(json.dumps(config | {"torch_dtype": "float32"}))
     if config["model_type"] == "deepseek":
         save_file(tensors, path / "model.safetensors")
+        (path / "configuration_deepseek.py").write_text(DEEPSEEK_REMOTE_CODE)
     else:
         torch.save(tensors, path / "pytorch_model.bin")
 

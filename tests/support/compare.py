@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+from scipy.special import log_softmax
 
 TOLERANCE = 0.005
 NEAR_TIE = 1e-4  # float32 rounding can flip a choice this close, and no wider one
@@ -84,3 +85,18 @@ def assert_matches_reference(server, reference, prompt, options, new_tokens=4, *
         steps[:unscored] = reference.steps(tokens, {"decoding": "plain"})[:unscored]
     assert_steps_match(prompt_logprobs(choice) + generated_logprobs(choice), steps, **limits)
     return steps
+
+
+def assert_trace_matches(reference, prompt, choice, options):
+    steps = reference.steps(prompt + choice["token_ids"][:-1], options, first=len(prompt) - 1)
+    for token, entry, step in zip(choice["token_ids"], choice["trace"], steps, strict=True):
+        assert (entry["token_id"], entry["plain_token_id"]) == (token, step.plain.argmax())
+        assert abs(entry["lambda"] - step.uncertainty) < 1e-4
+        assert abs(entry["plain_logprob"] - log_softmax(step.plain)[token]) < TOLERANCE
+        if step.margin < NEAR_TIE:
+            continue
+        assert error({token: entry["logprob"]}, step) < TOLERANCE
+        for key in ("high_group", "low_groups", "masked_positions"):
+            assert entry[key] == step.trace.get(key, []), key
+        for key in ("reliability", "penalties"):
+            np.testing.assert_allclose(entry[key], step.trace.get(key, []), atol=1e-3)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 VLLM = Path(sys.executable).with_name("vllm")
@@ -85,16 +85,22 @@ def serve(model, *flags, env=None, vllm=VLLM, api_key=None, timeout=600):
             cwd=folder,
             stdout=log,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
         )
         server = Server(url, str(model), process, Path(log.name), http)
         try:
             _wait_until_healthy(server, timeout)
             yield server
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            _kill_tree(process)
+
+
+def _kill_tree(process):
+    if process.poll() is None:
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        process.kill()
+    process.wait()
 
 
 def _wait_until_healthy(server, timeout):
