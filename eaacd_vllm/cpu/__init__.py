@@ -8,6 +8,8 @@ from pathlib import Path
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+
 
 def detect() -> str | None:
     """`vllm.platform_plugins` hook: claim the machine only if no other platform does.
@@ -25,7 +27,7 @@ def detect() -> str | None:
         if plugin.module != __name__ and _claims(lambda plugin=plugin: plugin.load()()):  # type: ignore[misc]
             return None
 
-    if has_nvidia_gpu():
+    if _has_nvidia_gpu():
         logger.warning(
             "THIS HOST HAS AN NVIDIA GPU THAT vLLM CANNOT USE (check `nvidia-smi`), so "
             "eaacd-vllm is serving on the CPU, far more slowly. Set EAACD_CPU_PLATFORM=0 to "
@@ -45,13 +47,13 @@ def _claims(probe: Callable[[], str | None]) -> bool:
         return False
 
 
-def has_nvidia_gpu(pci_devices: Path = Path("/sys/bus/pci/devices")) -> bool:
+def _has_nvidia_gpu() -> bool:
     """Whether the PCI bus lists one, which it does even when the driver is broken."""
     try:
         return any(
             (device / "vendor").read_text().strip() == "0x10de"
             and (device / "class").read_text().startswith("0x03")  # display controllers
-            for device in pci_devices.iterdir()
+            for device in PCI_DEVICES.iterdir()
         )
     except OSError:
         return False

@@ -93,7 +93,7 @@ class Decoder:
                 with gpu_sync_allowed():
                     for index, row in enumerate(alike):
                         if row.request.trace is not None:
-                            traced[row] = PendingEntry(result.contrast, index)
+                            traced[row] = PendingEntry(row.request.trace, result.contrast, index)
 
             if count == size:  # the usual decode step
                 return result.contrast.logits[:count]

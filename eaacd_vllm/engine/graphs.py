@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -45,7 +45,7 @@ class Graphs:
         self._tables: dict[tuple[int, ...], Tensor] = {}
         self._outputs: dict[Hashable, Tensor] = {}
         self._graphs: dict[tuple[Call, int], tuple[torch.cuda.CUDAGraph, Result]] = {}
-        self._pool = None
+        self._pool: Any = None
 
     def is_static(self, call: Call) -> bool:
         return uses_triton(self.hidden.device) and self.methods[call.method].is_static(call.variant)

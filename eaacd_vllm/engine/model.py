@@ -21,7 +21,7 @@ _ATTENTION_FUSIONS = ("fuse_attn_quant", "fuse_rope_kvcache", "fuse_qk_norm_rope
 class TappedModel:
     def __init__(self, runner: Any, residual_layers: Iterable[int]) -> None:
         self.config = runner.vllm_config
-        self.module: nn.Module = runner.get_model()
+        self.module = runner.get_model()
         self.max_tokens: int = runner.max_num_tokens
         self.attention = attention_layers(self.module)
         for layer in self.attention:

@@ -80,7 +80,7 @@ def sampled_rows(batch: Iterable[Span]) -> list[Row]:
 
 
 def scored_rows(batch: Iterable[Span]) -> list[Row]:
-    rows = []
+    rows: list[Row] = []
     for span in batch:
         wanted, present = span.request.scored, span.positions
         rows += map(

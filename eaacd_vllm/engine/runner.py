@@ -105,14 +105,17 @@ class DecodingRunner(Runner):
             allowed=self._allowed_tokens(input_batch, grammar_output) if cuts_off else None,
             traced=traced,
         )
-        with _swapped(model, "compute_logits", lambda *_: logits):
+        unused = [logits]
+        with _swapped(model, "compute_logits", lambda *_: unused.pop()):
             output = super().sample(hidden_states, input_batch, grammar_output)
+        if unused:  # its tokens would be plain ones under a method's name
+            raise RuntimeError("vLLM sampled without the model's compute_logits.")
         for row, pending in traced.items():
             with gpu_sync_allowed():
                 token = int(output[0].sampled_token_ids[row.sequence, 0])
                 entry = pending.complete(token, logits[row.sequence])
             self.traces.record(
-                row.request.trace, input_batch.req_ids[row.sequence], row.position, entry
+                pending.trace, input_batch.req_ids[row.sequence], row.position, entry
             )
         return output
 

@@ -74,7 +74,9 @@ class _ReencodePass(SidePass):
                 distance = at[start:][tile, None] - at
                 earlier = (distance > 0) & (distance < cache.window) & ~sequence.mask[:end]
                 heads = F.scaled_dot_product_attention(
-                    *(x.transpose(0, 1)[None] for x in (q[tile], k, v)),
+                    q[tile].transpose(0, 1)[None],
+                    k.transpose(0, 1)[None],
+                    v.transpose(0, 1)[None],
                     attn_mask=earlier | (distance == 0),
                     scale=cache.scale,
                     enable_gqa=True,

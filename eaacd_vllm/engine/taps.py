@@ -77,7 +77,7 @@ def divert_attention(layer: Attention, query_buffer: Tensor | None = None) -> No
 class Taps:
     """Install before the first forward pass: a compiled model never looks at its hooks again."""
 
-    def __init__(self, model: nn.Module, residual_layers: Iterable[int], max_tokens: int) -> None:
+    def __init__(self, model: Any, residual_layers: Iterable[int], max_tokens: int) -> None:
         layers, like = model.model.layers, model.model.norm.weight
         norms = {layer: layers[layer].input_layernorm for layer in residual_layers}
         norms[FINAL] = layers[-1].post_attention_layernorm

@@ -13,7 +13,8 @@ _LOWEST = -9999.0  # vLLM's stand-in for −∞, which JSON lacks
 class PendingEntry:
     """A traced row, copied out before the next call reuses the buffers and a token is sampled."""
 
-    def __init__(self, contrast: Contrast, row: int) -> None:
+    def __init__(self, trace: tuple[str, str], contrast: Contrast, row: int) -> None:
+        self.trace = trace
         self.plain = contrast.plain[row].float().log_softmax(-1)
         self.fields: Entry = {
             "plain_token_id": int(self.plain.argmax()),

@@ -18,7 +18,6 @@ from eaacd_vllm.engine.amateur import load_amateur
 from eaacd_vllm.engine.kv import Caches, check_attention
 from eaacd_vllm.engine.model import TappedModel
 from eaacd_vllm.engine.taps import SidePass, attention_layers, divert_attention
-from eaacd_vllm.errors import UserError
 from eaacd_vllm.options import ServerOptions
 
 
@@ -39,44 +38,44 @@ class WeakPass(SidePass):
         masked_attention(query, key, value, cache, self.requests, self.positions, None, out)
 
 
-class WeakRouting:
+@dataclass
+class WeakModel:
+    module: Any
+    twins: dict[str, Attention]
+
+
+def _weak_routing(model: TappedModel, server: ServerOptions) -> WeakModel:
     """SCMoE's: the model itself, with every layer routed to one low-ranked expert."""
-
-    def __init__(self, model: TappedModel, server: ServerOptions) -> None:
-        self.module = model.module
-        like = model.head.weight
-        with set_default_torch_dtype(like.dtype), like.device:
-            self.twins = {
-                layer.layer_name: Attention(
-                    layer.num_heads,
-                    layer.head_size,
-                    layer.impl.scale,
-                    layer.num_kv_heads,
-                    cache_config=model.config.cache_config,
-                    per_layer_sliding_window=layer.sliding_window,
-                    prefix=f"scmoe.{layer.layer_name}",
-                )
-                for layer in model.attention
-            }
-        for layer in model.module.model.layers:
-            if moe := getattr(getattr(layer, model.family.block), "experts", None):
-                _divert_routing(moe.router)
+    for layer in model.module.model.layers:
+        if moe := getattr(getattr(layer, model.family.block), "experts", None):
+            _divert_routing(moe.router)
+    like = model.head.weight
+    with set_default_torch_dtype(like.dtype), like.device:
+        twins = {
+            layer.layer_name: Attention(
+                layer.num_heads,
+                layer.head_size,
+                layer.impl.scale,
+                layer.num_kv_heads,
+                cache_config=model.config.cache_config,
+                per_layer_sliding_window=layer.sliding_window,
+                prefix=f"scmoe.{layer.layer_name}",
+            )
+            for layer in model.attention
+        }
+    return WeakModel(model.module, twins)
 
 
-class Amateur:
+def _amateur(model: TappedModel, server: ServerOptions) -> WeakModel:
     """CD's: a smaller model with the same tokenizer."""
-
-    def __init__(self, model: TappedModel, server: ServerOptions) -> None:
-        if server.startup.cd_amateur is None:
-            raise UserError("--decoding cd needs cd_amateur in --decoding-config.")
-        self.module = load_amateur(model.config, server.startup.cd_amateur)
-        self.twins: dict[str, Attention] = {}
-        for layer in attention_layers(self.module):
-            check_attention(layer)
-            divert_attention(layer)
+    module = load_amateur(model.config, str(server.startup.cd_amateur))
+    for layer in attention_layers(module):
+        check_attention(layer)
+        divert_attention(layer)
+    return WeakModel(module, twins={})
 
 
-WEAK_MODELS = {"scmoe": WeakRouting, "cd": Amateur}
+WEAK_MODELS = {"scmoe": _weak_routing, "cd": _amateur}
 
 
 def _divert_routing(router: Any) -> None:

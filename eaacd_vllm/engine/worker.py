@@ -46,6 +46,7 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
             torch.accelerator.reset_peak_memory_stats(self.device)
             warmup.rehearse(runner)
             kv_cache.record_transient_peak()
+            torch.accelerator.empty_cache()
         times = super().compile_or_warm_up_model()
         warmup.verify(runner)
         if self.rank == 0:

@@ -1,8 +1,10 @@
 """Step 1 on a loaded model: what it would say had the router sent everything to one expert."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_gather, tensor_model_parallel_all_reduce
 from vllm.platforms import current_platform
 
@@ -12,9 +14,9 @@ from eaacd_vllm.methods.head import Head
 from eaacd_vllm.models import Family
 
 
-def lm_head(model: nn.Module) -> Head:
+def lm_head(model: Any) -> Head:
     head, processor = model.lm_head, model.logits_processor
-    weight = getattr(head, "weight", None)
+    weight: Any = getattr(head, "weight", None)
     plain = weight is not None and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
     if not plain or processor.soft_cap is not None or getattr(head, "bias", None) is not None:
         raise UserError("--decoding needs a plain linear LM head; use an unquantised one.")
@@ -30,10 +32,10 @@ class FinalLayer:
     workspace was sized for.
     """
 
-    def __init__(self, model: nn.Module, family: Family, max_tokens: int) -> None:
+    def __init__(self, model: Any, family: Family, max_tokens: int) -> None:
         layer = model.model.layers[-1]
         self.block = getattr(layer, family.block)
-        self.moe = getattr(self.block, "experts", None)
+        self.moe: Any = getattr(self.block, "experts", None)
         if self.moe is None:
             raise UserError("--decoding needs a model whose last layer is a mixture of experts.")
         self.gate = self.block.gate if self.moe.gate is None else self.moe.gate
@@ -57,10 +59,11 @@ class FinalLayer:
         gates, weights, chosen = self._route(x)
         outputs = self._block_outputs(x, weights.sum(-1))
         hidden = torch.add(residual[:, None], outputs, alpha=self.residual_scale)
-        routed = torch.zeros_like(gates, dtype=torch.bool).scatter_(1, chosen.long(), True)
+        # Compared rather than scattered: NaN router logits can yield an id out of range.
+        routed = (chosen[..., None].long() == torch.arange(gates.shape[1], device=x.device)).any(1)
         return Experts(self._normed(hidden), gates, routed)
 
-    def check(self, model: nn.Module, head: Head) -> None:
+    def check(self, model: Any, head: Head) -> None:
         """Refuse to serve unless our pieces reproduce the model's own, on random rows."""
         weight = self.final_norm.weight
         noise = torch.Generator("cpu").manual_seed(0)  # the same on every rank

@@ -25,13 +25,13 @@ def masked_attention_torch(
     """
     grouped = query.unflatten(1, (key.shape[1], -1)).float()
     own_scores = torch.einsum("rghs,rgs->ghr", grouped, key.float())[..., None] * cache.scale
-    for rows, span, scores, index in contexts(query, cache, requests, positions):
+    for rows, span, scores, slots in contexts(query, cache, requests, positions):
         hidden = positions[rows, None] == torch.arange(span.start, span.stop, device=out.device)
         if mask is not None:
             hidden |= mask[rows, span]
         scores = torch.cat([scores.masked_fill_(hidden, -torch.inf), own_scores[:, :, rows]], -1)
         weights = scores.softmax(-1)
-        heads = torch.einsum("ghrl,lgs->rghs", weights[..., :-1], cache.values[index].float())
+        heads = torch.einsum("ghrl,lgs->rghs", weights[..., :-1], cache.values[slots].float())
         heads += weights[..., -1:].permute(2, 0, 1, 3) * value[rows, :, None]
         out[rows] = heads.flatten(1, 2).to(out.dtype)
 

@@ -37,7 +37,7 @@ class Context(NamedTuple):
     rows: Tensor  # [r]
     span: slice  # of l positions
     scores: Tensor  # [G, H / G, r, l], in float32; -inf outside each row's window and past it
-    index: tuple[Tensor, slice, Tensor]
+    slots: tuple[Tensor, slice, Tensor]
 
 
 def contexts(
@@ -49,12 +49,12 @@ def contexts(
         at = positions[rows]
         span = slice(max(0, int(at.min()) - cache.window + 1), int(at.max()) + 1)
         seen = torch.arange(span.start, span.stop, device=query.device)
-        index = cache.locate(request, seen)
+        slots = cache.locate(request, seen)
         grouped = query[rows].unflatten(1, (cache.keys.shape[1], -1)).float()
-        scores = torch.einsum("rghs,lgs->ghrl", grouped * cache.scale, cache.keys[index].float())
+        scores = torch.einsum("rghs,lgs->ghrl", grouped * cache.scale, cache.keys[slots].float())
         distance = at[:, None] - seen
         scores.masked_fill_((distance < 0) | (distance >= cache.window), -torch.inf)
-        yield Context(rows, span, scores, index)
+        yield Context(rows, span, scores, slots)
 
 
 @triton.jit
