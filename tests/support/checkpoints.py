@@ -145,6 +145,9 @@ def _random_model(prefix, settings):
             weight.data = _random(
                 *weight.shape, gain=next((g for k, g in gains.items() if k in name), 1)
             )
+    if not config.tie_word_embeddings:
+        # As in real heads, a direction common to all tokens spreads the experts' norms.
+        model.lm_head.weight.data += _random(HIDDEN, gain=8)
     return model
 
 
@@ -160,6 +163,8 @@ def _write_by_hand(config, path):
         save_file(tensors, path / "model.safetensors")
         (path / "configuration_deepseek.py").write_text(DEEPSEEK_REMOTE_CODE)
     else:
+        for layer in range(config["num_hidden_layers"]):  # old transformers saved this buffer
+            tensors[f"model.layers.{layer}.self_attn.rotary_emb.inv_freq"] = torch.zeros(16)
         torch.save(tensors, path / "pytorch_model.bin")
 
 

@@ -52,7 +52,10 @@ def _load(path):
     config = json.loads((Path(path) / "config.json").read_text())
     if config["model_type"] not in ("llama_moe", "deepseek"):
         return AutoModelForCausalLM.from_pretrained(
-            path, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+            path,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            experts_implementation="batched_mm",
         )
     if config["model_type"] == "deepseek":
         tensors = load_file(Path(path) / "model.safetensors")

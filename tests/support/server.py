@@ -17,6 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 VLLM = Path(sys.executable).with_name("vllm")
 # vLLM's GPU runner and our kernels, on the CPU.
 INTERPRETER = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+# Taken at import: configuring vLLM in this process changes the environment.
+INHERITED = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
 
 
 @dataclass
@@ -52,14 +54,13 @@ class Server:
         return self.log_path.read_text(errors="replace")
 
     def errors(self):
-        """The engine's own traceback if there is one: the API server's only repeats that it died."""
+        """The engine's traceback if there is one: the API server's only says that it died."""
         lines = self.log().splitlines()
         return "\n".join([line for line in lines if " ERROR " in line][:120] or lines[-60:])
 
 
 def environment(extra=None):
-    inherited = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    return inherited | {"VLLM_NO_USAGE_STATS": "1"} | (extra or {})
+    return INHERITED | {"VLLM_NO_USAGE_STATS": "1"} | (extra or {})
 
 
 def free_port():

@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.options import Options, StartupOptions, parse_server_options
+from tests.support.reference import DEFAULTS, PLAUSIBILITY
+
+
+def test_defaults_are_the_documented_ones():
+    assert Options().model_dump().items() >= DEFAULTS.items()
+    assert {name: Options(decoding=name).cutoff for name in PLAUSIBILITY} == PLAUSIBILITY
+    assert Options().cutoff == 0
+
+
+def test_every_option_is_in_the_manual(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs/options.md").read_text()
+    keys = [*Options.model_fields, *StartupOptions.model_fields]
+    assert [key for key in keys if f"| `{key}` |" not in manual] == []
+
+
+def test_a_request_overrides_the_servers_defaults():
+    server = parse_server_options("dola, eaacd", '{"eaacd_beta": 2, "plausibility": 0.2}')
+    assert server.methods == ("dola", "eaacd", "plain", "temper")
+    assert server.for_request(None).decoding == "dola"
+    options = server.for_request({"decoding": "eaacd", "eaacd_groups": "4", "theirs": 1})
+    assert (options.eaacd_beta, options.eaacd_groups, options.cutoff) == (2, 4, 0.2)
+
+
+@pytest.mark.parametrize("decoding", ["eaacd", "plain"])
+def test_plain_ignores_the_servers_cut_off(decoding):
+    server = parse_server_options(decoding, {"plausibility": 0.2})
+    assert server.for_request({"decoding": "plain"}).cutoff == 0
+    assert server.for_request({"decoding": "plain", "plausibility": 0.3}).cutoff == 0.3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_config_file(tmp_path, encoding):
+    path = tmp_path / "decoding.json"
+    path.write_text(json.dumps({"version": 1, "decoding": "plain", "max_groups": 2}), encoding)
+    server = parse_server_options("eaacd", path)
+    assert (server.defaults.decoding, server.defaults.eaacd_groups) == ("plain", 2)
+
+
+@pytest.mark.parametrize(
+    ("decoding", "config", "message"),
+    [
+        ("eacd", None, "--decoding takes any of plain"),
+        ("", None, "--decoding takes any of plain"),
+        ("eaacd", "{oops", "must be a JSON object or the path"),
+        ("eaacd", "missing.json", "No such file"),
+        ("eaacd", "[1]", "must be a JSON object"),
+        ("eaacd", {"version": 2}, "has version 2"),
+        ("eaacd", {"beta": 2}, "Unknown option 'beta'"),
+        ("eaacd", {"eaacd_beta": True}, "eaacd_beta must be a number"),
+        ("eaacd", {"eaacd_groups": 5, "max_groups": 4}, "max_groups \\(4\\)"),
+        ("eaacd", {"max_groups": 1}, "max_groups must be"),
+        ("eaacd", {"decoding": "dola"}, "--decoding lists what is offered"),
+        ("cd", None, "cd_amateur"),
+        ("eaacd", {"cd_amateur": "small"}, "cd_amateur"),
+    ],
+)
+def test_bad_flags(decoding, config, message):
+    with pytest.raises(UserError, match=message):
+        parse_server_options(decoding, config)

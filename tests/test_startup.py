@@ -1,0 +1,154 @@
+"""What we cannot serve fails at start-up, in a sentence that says what to change."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+
+import eaacd_vllm
+from eaacd_vllm import cpu, plugin
+from eaacd_vllm.errors import UserError
+from tests.support.checkpoints import build_checkpoint
+from tests.support.server import VLLM, environment, free_port
+
+
+@pytest.fixture(autouse=True)
+def in_this_process(monkeypatch):
+    monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    eaacd_vllm.register()
+
+
+def configure(model, decoding="eaacd", **arguments):
+    from vllm import EngineArgs
+
+    return EngineArgs(model=str(model), decoding=decoding, **arguments).create_engine_config()
+
+
+def load(model):
+    from vllm import LLM
+
+    return LLM(str(model), decoding="eaacd", kv_cache_memory_bytes=2**24, dtype="float32")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"speculative_config": {"method": "ngram"}}, "speculative decoding; remove --speculative"),
+        ({"enable_lora": True}, "LoRA; remove --enable-lora"),
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism; remove --pipeline-parallel-size"),
+        ({"data_parallel_size": 2}, "data parallelism"),
+        ({"enable_expert_parallel": True}, "expert parallelism"),
+        ({"kv_cache_dtype": "fp8"}, "quantised KV cache; remove --kv-cache-dtype"),
+        ({"enable_prompt_embeds": True}, "prompt embeddings"),
+        ({"enable_sleep_mode": True}, "sleep mode"),
+        ({"worker_cls": "other.Worker"}, "another worker class"),
+        ({"runner": "pooling"}, "pass --runner generate"),
+        ({"decoding": None, "decoding_config": {"eaacd_beta": 2}}, "needs --decoding"),
+        ({"decoding": "scmoe", "decoding_config": {"scmoe_rank": 99}}, "scmoe_rank must be"),
+        ({"decoding_config": {"risk_model": "missing.json"}}, "Cannot read the risk model"),
+    ],
+    ids=str,
+)
+def test_unsupported_arguments(checkpoint, arguments, message):
+    with pytest.raises(UserError, match=message):
+        configure(checkpoint("qwen"), **arguments)
+
+
+def test_the_command_refuses_a_dense_model_in_one_line(checkpoint):
+    address = ["--host", "127.0.0.1", "--port", str(free_port())]
+    command = [VLLM, "serve", checkpoint("dense"), "--decoding", "eaacd", *address]
+    run = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=300)
+    output = run.stdout + run.stderr
+    assert run.returncode == 1
+    assert "does not support LlamaForCausalLM" in output and "Qwen1.5-MoE, Qwen3-MoE" in output
+    assert "Traceback" not in output and "Loading" not in output
+
+
+def test_mla(tmp_path):
+    from transformers import DeepseekV2Config
+
+    DeepseekV2Config(architectures=["DeepseekV2ForCausalLM"]).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="MLA attention"):
+        configure(tmp_path, skip_tokenizer_init=True)
+
+
+def test_another_vllm_version(checkpoint, monkeypatch):
+    monkeypatch.setattr(plugin, "VLLM_VERSION", "0.34.0")
+    with pytest.raises(UserError, match="needs vllm==0.34.0, but 0.35.0 is installed"):
+        configure(checkpoint("qwen"))
+    assert "eaacd" not in configure(checkpoint("qwen"), None).parallel_config.worker_cls
+
+
+def test_amateur_with_another_vocabulary(checkpoint, tmp_path):
+    larger = build_checkpoint("dense", tmp_path / "larger", vocab_size=300)
+    reordered = build_checkpoint("dense", tmp_path / "reordered")
+    tokenizer = json.loads((reordered / "tokenizer.json").read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    (reordered / "tokenizer.json").write_text(json.dumps(tokenizer))
+    for amateur in (larger, reordered):
+        with pytest.raises(UserError, match="another vocabulary"):
+            configure(checkpoint("qwen"), "cd", decoding_config={"cd_amateur": str(amateur)})
+
+
+def test_risk_model_of_another_model(checkpoint, tmp_path):
+    fields = {"version": 1, "model": "other/model", "method": "plain", "intercept": 0, "terms": {}}
+    path = tmp_path / "risk.json"
+    path.write_text(json.dumps(fields | {"error_rate": 0.1, "threshold": 0.5}))
+    with pytest.raises(UserError, match="fitted on other/model"):
+        configure(checkpoint("qwen"), decoding_config={"risk_model": str(path)})
+
+
+def test_the_compile_cache_is_keyed_by_the_taps(checkpoint):
+    configs = [configure(checkpoint("qwen"), methods) for methods in (None, "eaacd", "eaacd,dola")]
+    stock, eaacd, dola = (config.compile_factors() for config in configs)
+    assert stock != eaacd != dola != stock
+
+
+def test_a_model_that_skips_the_taps(checkpoint, monkeypatch):
+    """As a graph compiled without them would."""
+    from eaacd_vllm.engine import taps
+
+    monkeypatch.setattr(taps._ResidualHook, "__call__", lambda *_: None)
+    with pytest.raises(UserError, match="skips eaacd-vllm's taps"):
+        load(checkpoint("granite"))
+
+
+def test_expert_outputs_that_do_not_add_up_to_the_block(checkpoint, monkeypatch):
+    from eaacd_vllm.models import FAMILIES, Family
+
+    monkeypatch.setitem(FAMILIES, "LlamaMoEForCausalLM", Family("without its score_scale_factor"))
+    with pytest.raises(UserError, match="does not reproduce the MoE block's own"):
+        load(checkpoint("llama-moe"))
+
+
+def test_llama_moe_checkpoint_without_an_expert(tmp_path):
+    weights = build_checkpoint("llama-moe", tmp_path) / "pytorch_model.bin"
+    tensors = torch.load(weights)
+    del tensors["model.layers.1.mlp.calculator.experts.weight_up.2"]
+    torch.save(tensors, weights)
+    with pytest.raises(UserError, match="lacks model.layers.1.mlp.calculator.experts.weight_up.2"):
+        load(tmp_path)
+
+
+def test_cpu_platform_steps_aside(monkeypatch):
+    from vllm.platforms import builtin_platform_plugins
+
+    monkeypatch.setitem(builtin_platform_plugins, "other", lambda: "other.Platform")
+    assert cpu.detect() is None
+
+
+def test_cpu_platform_warns_about_a_broken_gpu(tmp_path, monkeypatch):
+    from vllm import platforms
+
+    (tmp_path / "0000:01:00.0").mkdir()
+    for name, value in (("vendor", "0x10de\n"), ("class", "0x030200\n")):
+        (tmp_path / "0000:01:00.0" / name).write_text(value)
+    warnings = []
+    monkeypatch.setattr(platforms, "builtin_platform_plugins", {})
+    monkeypatch.setattr(cpu, "PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(cpu.logger, "warning", warnings.append)
+    assert cpu.detect().endswith("TorchCpuPlatform")
+    assert "GPU THAT vLLM CANNOT USE" in warnings[0]
