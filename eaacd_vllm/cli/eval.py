@@ -57,6 +57,11 @@ def _evaluate(
     if absent := [method.label for method in methods if method.decoding not in client.info.methods]:
         display.warn(f"leaving out {', '.join(absent)}: not in the server's --decoding.")
         methods = [method for method in methods if method.label not in absent]
+    if args.preset and args.data and not args.task:
+        present = [task for task in tasks if dataset.files_in(args.data, task)] or tasks
+        if absent := [task.name for task in tasks if task not in present]:
+            display.warn(f"leaving out {', '.join(absent)}: not in {args.data}.")
+        tasks = present
     datasets = [dataset.load(task, args.data, args.limit, args.seed) for task in tasks]
     if risk and all(data.multiple_choice for data in datasets):
         raise UserError("--risk-model judges generated answers, and this task is multiple choice.")

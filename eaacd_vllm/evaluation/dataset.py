@@ -66,15 +66,18 @@ def _parse(task: Task, text: str, name: str) -> list[Row]:
     return tables.parse_rows(text, name, keys)
 
 
+def files_in(folder: Path, task: Task) -> list[Path]:
+    folder = folder / task.family if (folder / task.family).is_dir() else folder
+    return [path for pattern in task.files for path in sorted(folder.glob(pattern))[:1]]
+
+
 def _read(task: Task, data: Path) -> list[Row]:
     paths = [data]
     if data.is_dir():
         if not task.files:
             raise UserError(f"{data} is a folder: give --data the file of your questions.")
-        folder = data / task.family if (data / task.family).is_dir() else data
-        paths = [path for pattern in task.files for path in sorted(folder.glob(pattern))[:1]]
-        if not paths:
-            raise UserError(f"{folder} has no {' or '.join(task.files)} for {task.name}.")
+        if not (paths := files_in(data, task)):
+            raise UserError(f"{data} has no {' or '.join(task.files)} for {task.name}.")
     return [row for path in paths for row in _parse(task, tables.read_text(path), str(path))]
 
 

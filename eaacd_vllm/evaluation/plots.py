@@ -1,5 +1,6 @@
 """Results as figures."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,6 +22,13 @@ _STYLE = rc_context(
 )
 
 
+def _short(model: str) -> str:
+    """A checkpoint's name, where the server gives a path too long for a title."""
+    if cached := re.search(r"models--([^/]+?)--([^/]+)/snapshots/", model):
+        return "/".join(cached.groups())
+    return "/".join(Path(model).parts[-2:])
+
+
 @_STYLE
 def plot_differences(tasks: Sequence[TaskResult], model: str, path: Path) -> None:
     """Each method's paired difference from plain; or, where plain ran alone, its accuracy."""
@@ -40,9 +48,9 @@ def plot_differences(tasks: Sequence[TaskResult], model: str, path: Path) -> Non
                 else method.accuracy[task.metric]
             )
             colour = colours.setdefault(method.method.partition(":")[0], f"C{len(colours)}")
-            style = {"color": colour, "alpha": 0.4 if task.leaks else 1}
-            axes.hlines(len(labels), 100 * found.low, 100 * found.high, **style)
-            axes.plot(100 * found.value, len(labels), "o", markersize=4, **style)
+            alpha = 0.4 if task.leaks else 1
+            axes.hlines(len(labels), 100 * found.low, 100 * found.high, color=colour, alpha=alpha)
+            axes.plot(100 * found.value, len(labels), "o", markersize=4, color=colour, alpha=alpha)
             labels.append(method.method)
     axes.axvline(0, color="0.4", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(labels)), labels)
@@ -53,7 +61,7 @@ def plot_differences(tasks: Sequence[TaskResult], model: str, path: Path) -> Non
     axes.set_ylim(len(labels) - 0.5, -0.5)
     measure = "Points of accuracy over plain" if paired else "Accuracy in percent"
     axes.set_xlabel(f"{measure}, with 95% intervals")
-    figure.suptitle(model)
+    figure.suptitle(_short(model))
     figure.set_size_inches(8, 1.1 + 0.19 * len(labels))
     figure.savefig(path)
 
@@ -85,5 +93,5 @@ def plot_coverage(tasks: Sequence[TaskResult], model: str, path: Path) -> None:
         axes.set(xlabel="Coverage: % of questions answered", ylabel="% of those answers wrong")
         axes.grid(color="0.92")
         axes.legend(fontsize=8, frameon=False)
-    figure.suptitle(model)
+    figure.suptitle(_short(model))
     figure.savefig(path)

@@ -1,13 +1,15 @@
 """Runs every method over a data set's sample, a batch of items at a time."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 
 from tqdm import tqdm
 
 from eaacd_vllm.client import Client
+from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.dataset import Dataset
 from eaacd_vllm.evaluation.decoder import Decoder
 from eaacd_vllm.evaluation.grading import Outcome
@@ -16,6 +18,15 @@ from eaacd_vllm.evaluation.methods import Method
 from eaacd_vllm.evaluation.scoring import Prompts
 
 Outcomes = dict[str, dict[str, list[Outcome]]]  # by variant, by method's label, in sample order
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, UserError):
+        print("The replies so far are saved: the same command resumes.", file=sys.stderr)
+        raise
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,7 @@ class Runner:
         total = len(data.sample) * len(methods) * len(data.variants)
         # ThreadPool's threads are daemons, so Ctrl-C need not wait for the requests in flight.
         with (
+            _resumable(),
             ThreadPool(min(self.concurrency, len(data.sample))) as pool,
             tqdm(total=total, desc=data.task.name, file=sys.stderr, smoothing=0) as bar,
         ):

@@ -4,7 +4,15 @@ import math
 import pytest
 
 from eaacd_vllm.evaluation import endorsement
-from eaacd_vllm.evaluation.endorsement import Candidate, Fact, supported_facts, with_facts
+from eaacd_vllm.evaluation.endorsement import (
+    Candidate,
+    EndorseOptions,
+    Endorser,
+    Fact,
+    supported_facts,
+    with_facts,
+)
+from eaacd_vllm.evaluation.scoring import Prompts
 
 OPTIONS = ("--samples", 3, "--max-tokens", 6, "--split", "sentences", "--json")
 
@@ -48,6 +56,17 @@ def test_regenerate_answers_from_the_supported_facts(eaacd, client, threshold):
     assert reply["answer"] == choice["text"].strip()
 
 
+def test_answers_are_split_by_sentence_or_by_the_model(client):
+    def split(answer, by):
+        return Endorser(Prompts(client), EndorseOptions(split=by), max_tokens=4)._split(answer)
+
+    answer = "1. It opened in 1973. It cost 1.5 million!\nUtzon drew it"
+    sentences = ["1. It opened in 1973.", "It cost 1.5 million!", "Utzon drew it"]
+    assert split(answer, "sentences") == sentences
+    assert split(answer, "model") not in ([], sentences)
+    assert split("Jørn Utzon", "model") == ["Jørn Utzon"]
+
+
 def test_only_supported_facts_go_in_and_after_the_examples():
     candidates = [Candidate("", [Fact("x", 0.9), Fact("y", 0.2)]), Candidate("", [Fact("x", 0.6)])]
     prompt = with_facts("Q: why\nA: so\n\nQ: why\nA:", "why", supported_facts(candidates, 0.5))
@@ -55,7 +74,7 @@ def test_only_supported_facts_go_in_and_after_the_examples():
 
 
 def test_control_characters_from_the_model_do_not_reach_the_terminal(eaacd):
-    options = ("Who?", "--chat", "--samples", 2, "--max-tokens", 60)
+    options = ("Who?", "--chat", "--samples", 2, "--max-tokens", 16)
     assert not json.loads(eaacd("endorse", *options, "--json").out)["answer"].isprintable()
     printed = eaacd("endorse", *options)
     assert (printed.out + printed.err).replace("\n", "").isprintable()

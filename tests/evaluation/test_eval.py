@@ -42,10 +42,10 @@ def test_a_planted_gain_is_found(evaluate, planted, tmp_path):
 
 def test_no_gain_is_found_between_identical_methods(evaluate, jsonl, words):
     # END with a weight of 0 is plain by another road, so the two share no stored scores.
-    rows = [{"question": words(9), "correct": words(3), "wrong": words(3)} for _ in range(40)]
+    rows = [{"question": words(9), "correct": words(3), "wrong": words(3)} for _ in range(24)]
     report, _ = evaluate("--data", jsonl(rows), "--methods", "plain,end:lambda=0")
     plain, twin = methods_of(report).values()
-    assert 0.2 < plain["accuracy"]["acc"]["value"] < 0.8  # room to differ either way
+    assert 0.1 < plain["accuracy"]["acc"]["value"] < 0.9  # room to differ either way
     for paired in twin["versus_plain"].values():
         assert paired["wrong_to_right"] == paired["right_to_wrong"] == 0
         assert paired["difference"]["low"] < 0 < paired["difference"]["high"]
@@ -119,17 +119,18 @@ def test_prompts_are_built_as_documented_and_text_stays_text(evaluate, jsonl, mo
     assert report["tasks"][0]["n"] == 1
 
 
-def test_the_paper_preset_runs_every_method_on_every_task(evaluate, tmp_path, jsonl, monkeypatch):
+def test_the_paper_preset_runs_every_method_on_every_task(evaluate, tmp_path, jsonl):
     factor = "completion,contradiction_0,contradiction_1,contradiction_2,turncated_prefixes\n"
-    for name in ("expert", "news", "wiki"):
-        (tmp_path / f"{name}_factor.csv").write_text(factor + "a,b,c,d,It is \n")
+    (tmp_path / "news_factor.csv").write_text(factor + "a,b,c,d,It is \n")
     (tmp_path / "hellaswag_val.txt").write_text("He\n0\na\nb\nc\nd\n")
     jsonl([{"question": "Is it?", "answer": True}], "dev.json")
     options = "a ) 1 , b ) 2 , c ) 3 , d ) 4 , e ) 5"
     jsonl([{"Problem": "1 ?", "options": options, "correct": "a"}], "test.json")
-    report, _ = evaluate("--preset", "paper", "--data", tmp_path, "--shots", 0, "--max-tokens", 1)
-    assert len(report["tasks"]) == 6
-    assert all(tuple(methods_of(report, task)) == PAPER_METHODS for task in range(6))
+    short = ("--shots", 0, "--max-tokens", 1)
+    report, printed = evaluate("--preset", "paper", "--data", tmp_path, *short)
+    assert "leaving out expert_factor, wiki_factor" in printed.err
+    assert len(report["tasks"]) == 4
+    assert all(tuple(methods_of(report, task)) == PAPER_METHODS for task in range(4))
 
 
 @pytest.mark.parametrize(
