@@ -11,6 +11,7 @@ from torch import Tensor
 from eaacd_kernels import expert_entropy, merge_entropy
 
 _GRAM_CHUNK = 4096
+_CPU_TILE = 1024
 
 
 class Head:
@@ -38,7 +39,12 @@ class Head:
 
     def project(self, hidden: Tensor) -> Tensor:
         """[..., D] -> [..., V], in the model's dtype."""
-        return self.gather(F.linear(self._scaled(hidden), self.weight))[..., : self.vocab]
+        scaled = self._scaled(hidden)
+        if scaled.is_cuda:
+            logits = F.linear(scaled, self.weight)
+        else:  # with few rows, MKL is up to twice as fast on slices of the head
+            logits = torch.cat([F.linear(scaled, w) for w in self.weight.split(_CPU_TILE)], -1)
+        return self.gather(logits)[..., : self.vocab]
 
     def entropy(self, hidden: Tensor, needed: Tensor) -> Tensor:
         """[R, K, D] -> [R, K] entropies of the softmax; 0 in rows that are not `needed` [R]."""

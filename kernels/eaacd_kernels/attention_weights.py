@@ -28,8 +28,11 @@ def attention_weights_torch(
     Row r belongs to row `requests[r]` of the block table, and stands at `positions[r]`.
     """
     weights = query.new_zeros((len(query), length), dtype=torch.float32)
-    for context in contexts(query, cache, requests, positions):
-        weights[context.rows, context.span] = context.scores.softmax(-1).mean((0, 1))
+    for context in contexts(cache, requests, positions):
+        grouped = query[context.rows].unflatten(1, (cache.keys.shape[1], -1)).float() * cache.scale
+        scores = torch.einsum("rghs,gls->ghrl", grouped, context.read(cache.keys).float())
+        scores.masked_fill_((context.distance < 0) | (context.distance >= cache.window), -torch.inf)
+        weights[context.rows, context.span] = scores.softmax(-1).mean((0, 1))
     return weights
 
 

@@ -1,6 +1,7 @@
 """Attention for a token that is run again: the cache before it, less a mask, and its fresh self."""
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,17 +24,21 @@ def masked_attention_torch(
 
     `key` and `value` [R, G, S] stand in for what the cache holds at each row's own position.
     """
-    grouped = query.unflatten(1, (key.shape[1], -1)).float()
-    own_scores = torch.einsum("rghs,rgs->ghr", grouped, key.float())[..., None] * cache.scale
-    for rows, span, scores, slots in contexts(query, cache, requests, positions):
-        hidden = positions[rows, None] == torch.arange(span.start, span.stop, device=out.device)
+    for context in contexts(cache, requests, positions):
+        rows = context.rows
+        visible = (context.distance > 0) & (context.distance < cache.window)
         if mask is not None:
-            hidden |= mask[rows, span]
-        scores = torch.cat([scores.masked_fill_(hidden, -torch.inf), own_scores[:, :, rows]], -1)
-        weights = scores.softmax(-1)
-        heads = torch.einsum("ghrl,lgs->rghs", weights[..., :-1], cache.values[slots].float())
-        heads += weights[..., -1:].permute(2, 0, 1, 3) * value[rows, :, None]
-        out[rows] = heads.flatten(1, 2).to(out.dtype)
+            visible &= ~mask[rows, context.span]
+        # The fresh tokens follow the cached ones, each visible to its own row alone.
+        heads = F.scaled_dot_product_attention(
+            query[rows].transpose(0, 1)[None],
+            torch.cat([context.read(cache.keys), key[rows].transpose(0, 1)], 1)[None],
+            torch.cat([context.read(cache.values), value[rows].transpose(0, 1)], 1)[None],
+            attn_mask=torch.cat([visible, rows[:, None] == rows], 1),
+            scale=cache.scale,
+            enable_gqa=True,
+        )
+        out[rows] = heads[0].transpose(0, 1)
 
 
 # The softmax-weighted mean of the slices' outputs, with the fresh token as one more slice.

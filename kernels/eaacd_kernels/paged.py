@@ -36,25 +36,26 @@ class Context(NamedTuple):
 
     rows: Tensor  # [r]
     span: slice  # of l positions
-    scores: Tensor  # [G, H / G, r, l], in float32; -inf outside each row's window and past it
-    slots: tuple[Tensor, slice, Tensor]
+    distance: Tensor  # [r, l]: how far back each position is from each row
+    blocks: Tensor  # that hold the span
+
+    def read(self, cache: Tensor) -> Tensor:
+        """The span's keys or values, [G, l, S]. Whole pages copy far faster than single slots."""
+        first = self.span.start % cache.shape[2]
+        pages = cache.index_select(0, self.blocks).transpose(0, 1).flatten(1, 2)
+        return pages[:, first : first + self.distance.shape[1]]
 
 
-def contexts(
-    query: Tensor, cache: PagedKV, requests: Tensor, positions: Tensor
-) -> Iterator[Context]:
-    """Rows of one request share a single read of its keys."""
-    for request in requests.unique().tolist():
+def contexts(cache: PagedKV, requests: Tensor, positions: Tensor) -> Iterator[Context]:
+    """Rows of one request share a single read of its cache."""
+    block_size = cache.keys.shape[2]
+    for request in set(requests.tolist()):
         rows = (requests == request).nonzero()[:, 0]
         at = positions[rows]
-        span = slice(max(0, int(at.min()) - cache.window + 1), int(at.max()) + 1)
-        seen = torch.arange(span.start, span.stop, device=query.device)
-        slots = cache.locate(request, seen)
-        grouped = query[rows].unflatten(1, (cache.keys.shape[1], -1)).float()
-        scores = torch.einsum("rghs,lgs->ghrl", grouped * cache.scale, cache.keys[slots].float())
-        distance = at[:, None] - seen
-        scores.masked_fill_((distance < 0) | (distance >= cache.window), -torch.inf)
-        yield Context(rows, span, scores, slots)
+        first, last = max(0, min(at.tolist()) - cache.window + 1), max(at.tolist())
+        distance = at[:, None] - torch.arange(first, last + 1, device=at.device)
+        blocks = cache.table[request, first // block_size : last // block_size + 1]
+        yield Context(rows, slice(first, last + 1), distance, blocks)
 
 
 @triton.jit
