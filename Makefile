@@ -13,7 +13,7 @@ serve: $(VENV)/.serve
 	$(BIN)/vllm serve $(MODEL) --decoding eaacd $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest $(TESTS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

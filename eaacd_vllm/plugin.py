@@ -43,7 +43,6 @@ def _accept_flags(engine_args: Any) -> None:
         group.add_argument(
             "--decoding",
             nargs="+",
-            action=_JoinMethods,
             metavar="METHOD",
             help=f"The methods to offer, comma-separated, of {', '.join(METHOD_NAMES)}. "
             "The first is the default; plain and temper are always offered.",
@@ -59,11 +58,7 @@ def _accept_flags(engine_args: Any) -> None:
         # its EngineArgs before it loads plugins, and would drop arguments that it does not know.
         def parse_and_fold(*args: Any, **kwargs: Any) -> tuple[argparse.Namespace, list[str]]:
             parsed, rest = parse_known_args(*args, **kwargs)
-            given = {
-                key: value for key in _ARGUMENTS if (value := getattr(parsed, key)) is not None
-            }
-            if given:
-                parsed.additional_config = {**(parsed.additional_config or {}), **given}
+            _fold_flags(parsed)
             return parsed, rest
 
         parser.parse_known_args = parse_and_fold
@@ -72,11 +67,15 @@ def _accept_flags(engine_args: Any) -> None:
     engine_args.add_cli_args = staticmethod(add_our_flags)
 
 
-class _JoinMethods(argparse.Action):
-    """A list in a `--config` file arrives as several values."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        setattr(namespace, self.dest, ",".join(values))
+def _fold_flags(parsed: argparse.Namespace) -> None:
+    # --decoding takes several values, for a list in a --config file, so it can swallow the model.
+    words = parsed.decoding or []
+    lacks_model = getattr(parsed, "model_tag", "") is None
+    if lacks_model and len(words) > 1 and words[-1].partition(",")[0] not in METHOD_NAMES:
+        parsed.model_tag = words.pop()
+    given = {key: value for key in _ARGUMENTS if (value := getattr(parsed, key)) is not None}
+    if given:
+        parsed.additional_config = {**(parsed.additional_config or {}), **given}
 
 
 def _accept_keywords(engine_args: Any) -> None:
@@ -98,7 +97,10 @@ def _configure_engines(engine_args: Any) -> None:
 
     @functools.wraps(create_engine_config)
     def create(self: Any, usage_context: Any = None, *args: Any, **kwargs: Any) -> Any:
-        serving = getattr(usage_context, "name", None) == "OPENAI_API_SERVER"
+        serving = getattr(usage_context, "name", None) in (
+            "OPENAI_API_SERVER",
+            "OPENAI_BATCH_RUNNER",
+        )
         try:
             return _configure(
                 self, lambda: create_engine_config(self, usage_context, *args, **kwargs), serving

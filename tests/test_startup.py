@@ -58,7 +58,7 @@ def test_unsupported_arguments(checkpoint, arguments, message):
 
 def test_the_command_refuses_a_dense_model_in_one_line(checkpoint):
     address = ["--host", "127.0.0.1", "--port", str(free_port())]
-    command = [VLLM, "serve", checkpoint("dense"), "--decoding", "eaacd", *address]
+    command = [VLLM, "serve", "--decoding", "eaacd", checkpoint("dense"), *address]
     run = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=300)
     output = run.stdout + run.stderr
     assert run.returncode == 1
@@ -99,6 +99,13 @@ def test_risk_model_of_another_model(checkpoint, tmp_path):
     path.write_text(json.dumps(fields | {"error_rate": 0.1, "threshold": 0.5}))
     with pytest.raises(UserError, match="fitted on other/model"):
         configure(checkpoint("qwen"), decoding_config={"risk_model": str(path)})
+
+
+def test_a_hub_model_keeps_its_name_offline(tmp_path):
+    from eaacd_vllm.engine.config import checkpoint_name
+
+    cached = build_checkpoint("granite", tmp_path / "models--some-org--tiny/snapshots/0da7")
+    assert checkpoint_name(configure(cached).model_config) == "some-org/tiny"
 
 
 def test_the_compile_cache_is_keyed_by_the_taps(checkpoint):

@@ -25,11 +25,18 @@ def refuse_our_methods(xargs: Xargs) -> None:
 
 
 class Admission:
-    def __init__(self, server: ServerOptions, shape: Shape) -> None:
-        self.server = server
+    def __init__(self, server: ServerOptions, shape: Shape, model: str) -> None:
+        """Raises `UserError` if the server's options do not suit this model."""
+        self.server, self.model = server, model
         self.methods = offered_methods(shape, server)
+        self.methods[server.defaults.decoding].check(server.defaults)
         path = server.startup.risk_model
         self.risk_model = None if path is None else RiskModel.load(path)
+        if self.risk_model is not None and self.risk_model.model != model:
+            raise UserError(
+                f"risk_model was fitted on {self.risk_model.model}, not {model}; "
+                "fit another with `eaacd tune --risk`."
+            )
         self.open_traces: set[str] = set()
         self.requests: Counter[str] = Counter()  # by method, until /metrics takes them
         self._salt = secrets.token_hex(8)

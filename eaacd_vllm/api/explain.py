@@ -67,6 +67,8 @@ def _parse(body: dict[str, Any], chat: bool) -> Any:
     for key in ("stream", "use_beam_search"):
         if getattr(completion, key):
             raise VLLMValidationError(f"{key} must be false on the explain route.", parameter=key)
+    if chat and not completion.include_reasoning:  # vLLM would withhold the token ids
+        raise VLLMValidationError("include_reasoning must be true: a trace shows every token.")
     return completion
 
 

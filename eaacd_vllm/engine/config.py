@@ -1,5 +1,7 @@
 """What the front end tells the workers: the server's options, and each request's."""
 
+import os
+import re
 from importlib.metadata import version
 from typing import Any
 
@@ -28,6 +30,13 @@ def server_options(config: VllmConfig) -> ServerOptions | None:
     return None if entry is None else ServerOptions.model_validate(entry)
 
 
+def checkpoint_name(model: ModelConfig) -> str:
+    """The same however it was given: offline, vLLM replaces a hub name by its cache folder."""
+    if cached := re.search(r"models--([^/]+)/snapshots/\w+/?$", model.model):
+        return cached[1].replace("--", "/")
+    return os.path.abspath(model.model) if os.path.isdir(model.model) else model.model
+
+
 def model_shape(model: ModelConfig) -> Shape:
     return Shape(
         layers=model.get_total_num_hidden_layers(),
@@ -54,4 +63,4 @@ class Admitted(BaseModel):
     def of(cls, params: SamplingParams | None) -> "Admitted | None":
         """None for vLLM's own warm-up requests."""
         entry = (params.extra_args or {}).get(_REQUEST_KEY) if params else None
-        return None if entry is None else cls.model_validate(entry)
+        return cls.model_validate(entry) if isinstance(entry, dict) else None

@@ -13,7 +13,7 @@ from vllm.v1.engine import logprobs
 from vllm.v1.engine.input_processor import InputProcessor
 
 from eaacd_vllm.api.admission import Admission, refuse_our_methods
-from eaacd_vllm.engine.config import Admitted, model_shape, server_options
+from eaacd_vllm.engine.config import Admitted, checkpoint_name, model_shape, server_options
 from eaacd_vllm.errors import UserError
 
 _ADMISSION = "_eaacd_admission"
@@ -41,13 +41,14 @@ def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 def admission_of(processor: InputProcessor) -> Admission | None:
     """One per engine; None without `--decoding`."""
     if not hasattr(processor, _ADMISSION):
-        setattr(processor, _ADMISSION, _admission(processor.vllm_config))
+        setattr(processor, _ADMISSION, new_admission(processor.vllm_config))
     return getattr(processor, _ADMISSION)
 
 
-def _admission(config: VllmConfig) -> Admission | None:
-    server = server_options(config)
-    return None if server is None else Admission(server, model_shape(config.model_config))
+def new_admission(config: VllmConfig) -> Admission | None:
+    if (server := server_options(config)) is None:
+        return None
+    return Admission(server, model_shape(config.model_config), checkpoint_name(config.model_config))
 
 
 @contextmanager
@@ -108,7 +109,7 @@ def hook_requests() -> None:
     @wrap(BeamSearchParams, "configure_logprobs")
     def _(configure: Any, self: BeamSearchParams, step: SamplingParams, config: VllmConfig) -> None:
         # Beam search sends one request per step, which would get the server's default method.
-        if (admission := _admission(config)) is not None:
+        if (admission := new_admission(config)) is not None:
             with _as_bad_request():
                 admission.check_beam_search(getattr(self, _BEAM_XARGS, None))
             step.extra_args = {"decoding": "plain"}
@@ -155,7 +156,9 @@ def hook_http() -> None:
         given = dict(zip(("request_id", *names), args, strict=False)) | kwargs
         prompt, params = (given[name] for name in names)
         if isinstance(params, SamplingParams | BeamSearchParams) and hasattr(self, "engine_client"):
-            _admit(self.engine_client.input_processor, params, self._extract_prompt_len(prompt))
+            processor = self.engine_client.input_processor
+            prompt_len = self._extract_prompt_len(prompt) if admission_of(processor) else 0
+            _admit(processor, params, prompt_len)
         return original(self, *args, **kwargs)
 
     wrap(BaseServing, "_log_inputs")(functools.partial(check_first, names=("inputs", "params")))

@@ -8,12 +8,11 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 from eaacd_vllm.engine.amateur import check_amateur
-from eaacd_vllm.engine.config import model_shape, with_server_options
+from eaacd_vllm.engine.config import with_server_options
+from eaacd_vllm.engine.frontend import new_admission
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.methods import offered_methods
 from eaacd_vllm.models import FAMILIES
 from eaacd_vllm.options import ServerOptions
-from eaacd_vllm.risk import RiskModel
 
 _WORKERS = {
     "vllm.v1.worker.gpu_worker.Worker": "eaacd_vllm.engine.worker.GpuWorker",
@@ -58,17 +57,9 @@ def configure(args: Any, server: ServerOptions, create: Callable[[], VllmConfig]
     for problem in _problems(config):
         raise UserError(f"--decoding does not support {problem}.")
 
-    model = config.model_config
-    offered_methods(model_shape(model), server)[server.defaults.decoding].check(server.defaults)
+    new_admission(config)  # checks the defaults and the risk model
     if server.startup.cd_amateur is not None:
-        check_amateur(model, server.startup.cd_amateur)
-    if server.startup.risk_model is not None:
-        fitted_on = RiskModel.load(server.startup.risk_model).model
-        if fitted_on != model.model:
-            raise UserError(
-                f"risk_model was fitted on {fitted_on}, not {model.model}; "
-                "fit another with `eaacd tune --risk`."
-            )
+        check_amateur(config.model_config, server.startup.cd_amateur)
     config.parallel_config.worker_cls = _WORKERS[config.parallel_config.worker_cls]
     return config
 

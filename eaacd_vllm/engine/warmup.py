@@ -111,12 +111,12 @@ def verify(runner: Any) -> None:
     model = runner.decoder.model
     for layer in (model.attention[0], model.attention[-1]):
         check_layout(layer)
-    # A full graph, a piecewise one and no graph, where vLLM has them.
-    sizes = {2, (runner.compilation_config.max_cudagraph_capture_size or 0) + 1}
-    steps = [(1, True), *((size, False) for size in sizes if size <= runner.max_num_tokens)]
-    for tokens, decode in steps:
+    # No graph, a piecewise one and a full one, where vLLM has them. One token goes last: a model
+    # that is first compiled for it would run no other size.
+    largest_graph = runner.compilation_config.max_cudagraph_capture_size or 0
+    for tokens in sorted({largest_graph + 1, 2, 1}, reverse=True):
         model.taps.poison()
-        runner._dummy_run(tokens, uniform_decode=decode)
+        runner._dummy_run(min(tokens, runner.max_num_tokens), uniform_decode=tokens == 1)
         if model.taps.is_poisoned():
             raise UserError(
                 "The compiled model skips eaacd-vllm's taps; set VLLM_DISABLE_COMPILE_CACHE=1, "

@@ -64,6 +64,7 @@ def test_trace_ends_where_the_answer_does(server):
         ({"prompt": "a", "max_tokens": "many"}, "max_tokens"),
         ({"prompt": "a" * 2000}, "maximum context length"),
         ({"messages": "a"}, "messages"),
+        ({"messages": [], "include_reasoning": False}, "include_reasoning"),
         ({}, "prompt"),
     ],
 )

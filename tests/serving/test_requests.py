@@ -24,6 +24,8 @@ BAD = [
     ({"eaacd_beta": "high"}, "eaacd_beta must be a number above 0"),
     ({"eaacd_beta": "nan"}, "eaacd_beta must be a number above 0"),
     ({"eaacd_beta": float("nan")}, "eaacd_beta must be a number above 0"),
+    ({"eaacd_beta": True}, "eaacd_beta must be a number above 0"),
+    ({"plausibility": None}, "plausibility must be a number from 0 to 1"),
     ({"eaacd_beta": 0}, "eaacd_beta must be a number above 0"),
     ({"eaacd_groups": 2.5}, "eaacd_groups must be a whole number"),
     ({"eaacd_groups": 9}, "eaacd_groups must be from 2 to max_groups (8)"),
