@@ -20,7 +20,7 @@ def refuse_our_methods(xargs: Xargs) -> None:
     method = (xargs or {}).get("decoding")
     if method != "plain" and method in METHOD_NAMES:
         raise UserError(
-            f"decoding must be plain on this server; {method} needs --decoding {method} at start-up."
+            f"decoding must be plain on this server; {method} needs --decoding at start-up."
         )
 
 

@@ -48,17 +48,21 @@ def check_amateur(main: ModelConfig, name: str) -> None:
         )
 
 
-def load_amateur(main: VllmConfig, name: str) -> nn.Module:
+def load_amateur(main: VllmConfig, name: str) -> tuple[nn.Module, VllmConfig]:
+    """With a registry of layers to itself, since their names may be the main model's."""
     from vllm.model_executor.model_loader import get_model
 
-    # Shallow copies: its attention layers must land in the main model's registry to get KV pages.
     config = copy.copy(main)
-    config.model_config = amateur_config(main.model_config, name)
-    config.quant_config = VllmConfig.get_quantization_config(config.model_config, main.load_config)
+    config.model_config = model = amateur_config(main.model_config, name)
+    config.quant_config = VllmConfig.get_quantization_config(model, main.load_config)
     config.cache_config = copy.copy(main.cache_config)
-    config.cache_config.sliding_window = None
+    # As vLLM has it: a model that mixes kinds of layer gives each one its own window.
+    kinds = set(getattr(model.hf_text_config, "layer_types", None) or ())
+    all_slide = kinds <= {"sliding_attention"}
+    config.cache_config.sliding_window = model.get_sliding_window() if all_slide else None
     config.compilation_config = copy.copy(main.compilation_config)
     config.compilation_config.mode = CompilationMode.NONE
+    config.compilation_config.static_forward_context = {}
     config.compilation_config.static_all_moe_layers = []
     with set_current_vllm_config(config):
-        return get_model(vllm_config=config, prefix="amateur")
+        return get_model(vllm_config=config), config

@@ -58,7 +58,7 @@ class Decoder:
             tokens, requests, positions, ranks = (line.contiguous() for line in table)
             # All in one pass: a request may read a prefix that another fills in this same step.
             side = WeakPass(batch.caches, weak.twins, requests, positions, ranks)
-            hidden = self.model.run(side, batch.input_ids[tokens], positions, weak.module)
+            hidden = weak.run(side, batch.input_ids[tokens])
             batch.weak_logits[name] = _logits_by_token(weak.module, hidden, tokens)
             self.counts.on_host[name]["shadow_tokens"] += len(rows)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context, set_forward_context
 
 from eaacd_vllm.engine.kv import check_attention
@@ -30,7 +31,7 @@ class TappedModel:
         self.family = FAMILIES[runner.model_config.architectures[0]]
         self.head = lm_head(self.module)
         self.final_layer = FinalLayer(self.module, self.family, self.max_tokens)
-        with self._uncompiled(None):
+        with uncompiled(None, self.config):
             self.final_layer.check(self.module, self.head)
         self.taps = Taps(self.module, residual_layers, self.max_tokens)
 
@@ -39,28 +40,29 @@ class TappedModel:
         self._no_padding = torch.zeros(self.max_tokens, dtype=torch.bool, device=runner.device)
 
     def experts(self, residual: Tensor) -> Experts:
-        with self._uncompiled(None):
+        with uncompiled(None, self.config):
             return self.final_layer.experts(residual)
 
-    def run(
-        self, side: SidePass, input_ids: Tensor, positions: Tensor, module: nn.Module | None = None
-    ) -> Tensor:
-        """The final hidden states of a side pass. Naming a `module` runs it uncompiled."""
-        if module is None and self.can_run_compiled:
+    def run(self, side: SidePass, input_ids: Tensor, positions: Tensor) -> None:
+        """A side pass, through the compiled model where there is one."""
+        if self.can_run_compiled:
             padding = self._no_padding[: len(input_ids)]
             context = set_forward_context(side, self.config, len(input_ids), is_padding=padding)
         else:
-            context = self._uncompiled(side)
+            context = uncompiled(side, self.config)
         with context:  # no slot mapping, so vLLM writes nothing to the KV cache
-            return (module or self.module)(
-                input_ids=input_ids,
-                positions=positions,
-                inputs_embeds=None,
-                intermediate_tensors=None,
-            )
+            forward(self.module, input_ids, positions)
 
-    @contextmanager
-    def _uncompiled(self, side: SidePass | None) -> Iterator[None]:
-        with set_forward_context(side, self.config, skip_compiled=True):
-            get_forward_context().all_moe_layers = None  # else the next block is taken for layer 0
-            yield
+
+def forward(module: nn.Module, input_ids: Tensor, positions: Tensor) -> Tensor:
+    """With the runner's own arguments, which a compiled model takes for granted."""
+    return module(
+        input_ids=input_ids, positions=positions, inputs_embeds=None, intermediate_tensors=None
+    )
+
+
+@contextmanager
+def uncompiled(side: SidePass | None, config: VllmConfig) -> Iterator[None]:
+    with set_forward_context(side, config, skip_compiled=True):
+        get_forward_context().all_moe_layers = None  # else the next block is taken for layer 0
+        yield

@@ -1,7 +1,7 @@
 """The second model of SCMoE and CD, whose KV cache persists from step to step.
 
-Its attention layers are registered with vLLM, which gives them pages in the same blocks as the
-main model's. Accounting, freeing and preemption therefore need nothing from us.
+Each of its attention layers has a twin that never runs, but is registered with vLLM and so gets
+pages in the same blocks as the main model. Accounting, freeing and preemption need nothing more.
 """
 
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -16,7 +17,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from eaacd_kernels import masked_attention
 from eaacd_vllm.engine.amateur import load_amateur
 from eaacd_vllm.engine.kv import Caches, check_attention
-from eaacd_vllm.engine.model import TappedModel
+from eaacd_vllm.engine.model import TappedModel, forward, uncompiled
 from eaacd_vllm.engine.taps import SidePass, attention_layers, divert_attention
 from eaacd_vllm.options import ServerOptions
 
@@ -24,7 +25,7 @@ from eaacd_vllm.options import ServerOptions
 @dataclass
 class WeakPass(SidePass):
     caches: Caches
-    twins: dict[str, Attention]  # whose cache each layer uses, if not its own
+    twins: dict[str, Attention]  # by the name of the layer that each one caches for
     requests: Tensor
     positions: Tensor
     ranks: Tensor  # SCMoE's expert for each token, from 1
@@ -32,16 +33,32 @@ class WeakPass(SidePass):
     def attend(
         self, layer: Attention, query: Tensor, key: Tensor, value: Tensor, out: Tensor
     ) -> None:
-        cache = self.caches.of(self.twins.get(layer.layer_name, layer))
+        cache = self.caches.of(self.twins[layer.layer_name])
         slots = cache.locate(self.requests, self.positions)
         cache.keys[slots], cache.values[slots] = key, value
         masked_attention(query, key, value, cache, self.requests, self.positions, None, out)
 
 
-@dataclass
 class WeakModel:
-    module: Any
-    twins: dict[str, Attention]
+    def __init__(self, name: str, module: Any, config: VllmConfig, like: Tensor) -> None:
+        self.module, self.config = module, config
+        with set_default_torch_dtype(like.dtype), like.device:
+            self.twins = {
+                layer.layer_name: Attention(
+                    layer.num_heads,
+                    layer.head_size,
+                    layer.impl.scale,
+                    layer.num_kv_heads,
+                    cache_config=config.cache_config,
+                    per_layer_sliding_window=layer.sliding_window,
+                    prefix=f"{name}.{layer.layer_name}",
+                )
+                for layer in attention_layers(module)
+            }
+
+    def run(self, side: WeakPass, input_ids: Tensor) -> Tensor:
+        with uncompiled(side, self.config):
+            return forward(self.module, input_ids, side.positions)
 
 
 def _weak_routing(model: TappedModel, server: ServerOptions) -> WeakModel:
@@ -49,30 +66,16 @@ def _weak_routing(model: TappedModel, server: ServerOptions) -> WeakModel:
     for layer in model.module.model.layers:
         if moe := getattr(getattr(layer, model.family.block), "experts", None):
             _divert_routing(moe.router)
-    like = model.head.weight
-    with set_default_torch_dtype(like.dtype), like.device:
-        twins = {
-            layer.layer_name: Attention(
-                layer.num_heads,
-                layer.head_size,
-                layer.impl.scale,
-                layer.num_kv_heads,
-                cache_config=model.config.cache_config,
-                per_layer_sliding_window=layer.sliding_window,
-                prefix=f"scmoe.{layer.layer_name}",
-            )
-            for layer in model.attention
-        }
-    return WeakModel(model.module, twins)
+    return WeakModel("scmoe", model.module, model.config, model.head.weight)
 
 
 def _amateur(model: TappedModel, server: ServerOptions) -> WeakModel:
     """CD's: a smaller model with the same tokenizer."""
-    module = load_amateur(model.config, str(server.startup.cd_amateur))
+    module, config = load_amateur(model.config, str(server.startup.cd_amateur))
     for layer in attention_layers(module):
         check_attention(layer)
         divert_attention(layer)
-    return WeakModel(module, twins={})
+    return WeakModel("cd", module, config, model.head.weight)
 
 
 WEAK_MODELS = {"scmoe": _weak_routing, "cd": _amateur}

@@ -33,12 +33,10 @@ def test_family(checkpoint, name, flags):
 
 def test_mixtral_compiled(checkpoint, tmp_path):
     """Dynamo traces our taps, and the shadow reuses the compiled model. This one routes to one."""
-    env = {
-        "VLLM_CPU_CI_ENV": "1",
-        "VLLM_CACHE_ROOT": str(tmp_path),
-    }  # Dynamo without a C++ compiler
+    # Dynamo without Inductor, which needs a C++ compiler; benchmarks/correctness.py runs both.
+    env = {"VLLM_CPU_CI_ENV": "1", "VLLM_CACHE_ROOT": str(tmp_path), "TORCH_LOGS": "graph_code"}
     with serve(checkpoint("mixtral"), *METHODS, "-cc.mode=3", env=env) as server:
-        assert "DYNAMO_TRACE_ONCE" in server.log() or "VLLM_COMPILE" in server.log()
+        assert "torch.ops.vllm.eaacd_tap" in server.log()
         assert_family_matches(server, checkpoint("mixtral"))
         response = server.post(
             "/v1/completions", prompt="a", vllm_xargs={"eaacd_experts": "routed"}

@@ -18,6 +18,7 @@ from tests.support.reference import Reference
 from tests.support.server import serve
 
 WINDOW = 20  # in the first and last of the fixture's three layers
+AMATEUR = "qwen-small"  # whose layers have the same names as the model's
 CASES = [
     {},
     {"eaacd_shadow": "reencode"},
@@ -33,7 +34,7 @@ def ranks(checkpoint):
     """One rank and two."""
     flags = (
         *("--decoding", "eaacd,dola,scmoe,cd", "--decoding-config"),
-        json.dumps({"cd_amateur": str(checkpoint("dense"))}),
+        json.dumps({"cd_amateur": str(checkpoint(AMATEUR))}),
         *("--max-model-len", 96, "--num-gpu-blocks-override", 40, "--max-num-batched-tokens", 32),
         *("--max-num-seqs", 16, "--kv-cache-memory-bytes", 2**26),
     )
@@ -46,7 +47,7 @@ def ranks(checkpoint):
 
 @pytest.fixture(scope="module")
 def reference(checkpoint):
-    return Reference(checkpoint("qwen-sliding"), amateur=checkpoint("dense"))
+    return Reference(checkpoint("qwen-sliding"), amateur=checkpoint(AMATEUR))
 
 
 @pytest.mark.parametrize("options", CASES, ids=label)
