@@ -1,0 +1,52 @@
+"""What the benchmarks share: describing the machine, measuring memory, and writing results."""
+
+import json
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from tests.support.server import Server
+
+ON_GPU = torch.cuda.is_available()
+RESULTS_VERSION = 1
+
+
+def machine() -> dict[str, Any]:
+    return {
+        "device": torch.cuda.get_device_name() if ON_GPU else platform.machine(),
+        "gpu": ON_GPU,
+        "cores": psutil.cpu_count(),
+        **{name: version(name) for name in ("vllm", "torch", "triton", "eaacd-vllm")},
+    }
+
+
+def memory_mib(server: Server) -> float:
+    """What the first GPU has in use, or the resident memory of the server's processes."""
+    if ON_GPU:
+        free, total = torch.cuda.mem_get_info()
+        return (total - free) / 2**20
+    root = psutil.Process(server.process.pid)
+    return sum(p.memory_info().rss for p in (root, *root.children(recursive=True))) / 2**20
+
+
+def save(path: Path, **results: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    document = {"version": RESULTS_VERSION, "machine": machine(), **results}
+    path.write_text(json.dumps(document, indent=1) + "\n")
+
+
+def print_table(rows: list[dict[str, Any]]) -> None:
+    """As Markdown, to paste into the docs."""
+
+    def cell(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+        return "-" if value is None else str(value)
+
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    lines = [columns, ["---"] * len(columns), *([cell(r.get(c)) for c in columns] for r in rows)]
+    print("\n".join(f"| {' | '.join(line)} |" for line in lines), end="\n\n", flush=True)

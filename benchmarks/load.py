@@ -1,0 +1,165 @@
+"""Stock vLLM and ours under `vllm bench serve`, with the same flags, in one run.
+
+python -m benchmarks.load benchmarks/shapes/qwen1.5-moe --random-weights --output results/qwen
+"""
+
+import argparse
+import contextlib
+import io
+import itertools
+import json
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import load_report, transformers_reference
+from benchmarks.harness import ON_GPU, memory_mib, save
+from tests.support.server import Server, serve
+
+# Each is a request's options. The baselines get a server of their own, since they cost memory.
+EAACD = {
+    "plain": {"decoding": "plain"},
+    "query": {},
+    "none": {"eaacd_shadow": "none"},
+    "never-skip": {"eaacd_entropies": "always"},
+    "reencode": {"eaacd_shadow": "reencode"},
+}
+BASELINES = {name: {"decoding": name} for name in ("dola", "end", "scmoe", "cd")}
+SHARES = {"masked_share": "masked_rows", "entropy_share": "entropy_tokens"}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, variants = parser.add_argument, [*EAACD, *BASELINES, "transformers"]
+    add("model", help="a checkpoint, or with --random-weights a folder with a config.json")
+    add("--output", type=Path, required=True, help="a folder for load.json and load.png")
+    add("--random-weights", action="store_true")
+    add("--spread", type=float, default=10, help="lower it for more rows that need entropies")
+    add("--variants", nargs="+", choices=variants, default=variants)
+    add("--amateur", help="the model for cd, which is skipped without one")
+    add("--concurrency", nargs="+", type=int, default=[1, 8, 32, 128])
+    add("--prompt-tokens", nargs="+", type=int, default=[256, 4096])
+    add("--new-tokens", type=int, default=128)
+    add("--min-requests", type=int, default=3, help="for each figure; at least the concurrency")
+    add("--kv-cache-gib", type=float, default=32 if ON_GPU else 1, help="fixed, to compare memory")
+    add("--flags", type=shlex.split, default=[], help="more flags for every `vllm serve`")
+    return parser.parse_args()
+
+
+def servers(args: argparse.Namespace) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    """Each server's own flags, and the variants to send it."""
+    yield [], {"stock": {}}
+    if ours := {name: EAACD[name] for name in args.variants if name in EAACD}:
+        longest = max(args.prompt_tokens) + args.new_tokens
+        config = {"max_reencode_len": longest, "max_reencode_tokens": longest**2}
+        flags = ["--decoding-config", json.dumps(config)] if "reencode" in ours else []
+        yield ["--decoding", "eaacd", *flags], ours
+    names = [n for n in args.variants if n in BASELINES and (n != "cd" or args.amateur)]
+    if names:
+        config = {"cd_amateur": args.amateur} if "cd" in names else {}
+        flags = ["--decoding", ",".join(names), "--decoding-config", json.dumps(config)]
+        yield flags, {name: BASELINES[name] for name in names}
+
+
+def bench(server: Server, xargs: Any, prompt: int, new: int, users: int, count: int) -> Any:
+    """`vllm bench serve`, in this process to save its start-up time."""
+    from vllm.benchmarks import serve as bench_serve
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    bench_serve.add_cli_args(parser)
+    flags = {
+        "--base-url": server.url,
+        "--model": server.model,
+        "--dataset-name": "random",
+        "--random-input-len": prompt,
+        "--random-output-len": new,
+        "--max-concurrency": users,
+        "--num-prompts": count,
+        "--temperature": 0,
+        "--extra-body": json.dumps({"vllm_xargs": xargs}),
+    }
+    argv = [*map(str, itertools.chain(*flags.items())), "--ignore-eos", "--disable-tqdm"]
+    with contextlib.redirect_stdout(io.StringIO()):
+        result = bench_serve.main(parser.parse_args(argv))
+    if result["completed"] != count:
+        raise SystemExit(f"{result['completed']} of {count} requests finished:\n{server.errors()}")
+    return result
+
+
+def measure(server: Server, xargs: Any, prompt: int, users: int, args: Any) -> dict[str, Any]:
+    def counters() -> list[float]:
+        names = ("tokens", *SHARES.values())
+        return [server.metric(f"eaacd_{name}_total", method="eaacd") for name in names]
+
+    before = counters()
+    result = bench(server, xargs, prompt, args.new_tokens, users, max(users, args.min_requests))
+    tokens, *counts = (new - old for old, new in zip(before, counters(), strict=True))
+    return {
+        "tpot_ms": result["median_tpot_ms"],
+        "p99_tpot_ms": result["p99_tpot_ms"],
+        "ttft_ms": result["median_ttft_ms"],
+        "p99_ttft_ms": result["p99_ttft_ms"],
+        "tokens_per_s": result["output_throughput"],
+        "memory_mib": memory_mib(server),
+        **{name: n / tokens if tokens else None for name, n in zip(SHARES, counts, strict=True)},
+    }
+
+
+def run(args: argparse.Namespace, model: str) -> Iterator[dict[str, Any]]:
+    common = [
+        *("--max-model-len", max(args.prompt_tokens) + args.new_tokens),
+        *("--max-num-seqs", max(args.concurrency)),
+        *("--kv-cache-memory-bytes", int(args.kv_cache_gib * 2**30)),
+        *("--no-enable-prefix-caching", *args.flags),  # every variant gets the same prompts
+    ]
+    if args.random_weights:
+        common += ["--load-format", "random"]
+        common += ["--worker-extension-cls", "benchmarks.random_weights.Register"]
+    env = {"PYTHONPATH": str(Path(__file__).parents[1]), "EAACD_BENCHMARK_SPREAD": str(args.spread)}
+
+    for flags, variants in servers(args):
+        with serve(model, *common, *flags, env=env, timeout=1800) as server:
+            for name, xargs in variants.items():
+                bench(server, xargs, min(args.prompt_tokens), 4, 1, 1)  # compiles what is left
+                for prompt, users in itertools.product(args.prompt_tokens, args.concurrency):
+                    point = {"variant": name, "prompt_tokens": prompt, "concurrency": users}
+                    yield point | measure(server, xargs, prompt, users, args)
+    if "transformers" in args.variants:
+        yield from transformers_reference.measure(
+            model, args.random_weights, args.prompt_tokens, args.new_tokens
+        )
+
+
+def main() -> None:
+    args = parse_arguments()
+    model = str(Path(args.model).resolve()) if Path(args.model).exists() else args.model
+    if args.random_weights:
+        model = with_number_tokenizer(Path(model), args.output.resolve() / "model")
+    rows = []
+    for row in run(args, model):
+        rows.append(row)
+        print(json.dumps(row), flush=True)
+        settings = {key: str(value) for key, value in vars(args).items()}
+        save(args.output / "load.json", settings=settings, rows=rows)
+    load_report.report(args.output / "load.json")
+
+
+def with_number_tokenizer(shape: Path, folder: Path) -> str:
+    """A copy of the config, with a tokenizer that writes each token as its number."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    config = json.loads((shape / "config.json").read_text())
+    tokenizer = Tokenizer(models.WordLevel({str(i): i for i in range(config["vocab_size"])}, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    # The benchmark's prompts may be longer than the context that the model was trained on.
+    config["max_position_embeddings"] = max(config["max_position_embeddings"], 8192)
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+if __name__ == "__main__":
+    main()
