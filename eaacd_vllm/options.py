@@ -178,7 +178,7 @@ def parse_server_options(
             raise UserError(f"--decoding takes any of {', '.join(METHOD_NAMES)}, not {name!r}.")
 
     values = _read_config(config)
-    if (version := values.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+    if str(version := values.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise UserError(
             f"--decoding-config has version {version!r}; this release reads {CONFIG_VERSION}."
         )
