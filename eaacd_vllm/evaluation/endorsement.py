@@ -84,6 +84,15 @@ class Candidate:
         return fmean(fact.support for fact in self.facts) if self.facts else 0.0
 
 
+def sentences(text: str) -> list[str]:
+    """The "1." of a numbered list ends none."""
+    return re.split(r"(?<=[^\d\s][.!?])\s+|(?<=\d\d[.!?])\s+|\n+", text)
+
+
+def bullets(text: str) -> list[str]:
+    return re.findall(r"(?m)^- *(\S.*)", text)
+
+
 def supported_facts(candidates: Sequence[Candidate], threshold: float) -> list[str]:
     facts = (fact for candidate in candidates for fact in candidate.facts)
     return list(dict.fromkeys(fact.text for fact in facts if fact.support >= threshold))
@@ -149,7 +158,7 @@ class Endorser:
         return [choice["text"].strip() for choice in reply["choices"]]
 
     def _split(self, answer: str) -> list[str]:
-        facts = re.split(r"(?<=[^\d\s][.!?])\s+|(?<=\d\d[.!?])\s+|\n+", answer)
+        facts = sentences(answer)
         # A few words are one fact already, and a model asked to split them invents more.
         if self.options.split == "model" and len(answer.split()) > 5:
             new_tokens = min(2 * self.max_tokens, self._client.info.max_model_len // 2)
@@ -160,7 +169,7 @@ class Endorser:
                 stop=["\n\n", "Text:"],
                 vllm_xargs=_PLAIN,
             )
-            facts = re.findall(r"(?m)^- *(\S.*)", "-" + reply["choices"][0]["text"]) or facts
+            facts = bullets("-" + reply["choices"][0]["text"]) or facts
         return list(dict.fromkeys(fact.strip() for fact in facts if fact.strip()))
 
     def _check(self, topic: str, reference: str, claim: str) -> float:

@@ -14,6 +14,7 @@ from eaacd_vllm.evaluation.endorsement import (
 )
 from eaacd_vllm.evaluation.scoring import Prompts
 
+LONG = "It opened in 1973. Utzon drew it."
 OPTIONS = ("--samples", 3, "--max-tokens", 6, "--split", "sentences", "--json")
 
 
@@ -56,15 +57,24 @@ def test_regenerate_answers_from_the_supported_facts(eaacd, client, threshold):
     assert reply["answer"] == choice["text"].strip()
 
 
-def test_answers_are_split_by_sentence_or_by_the_model(client):
-    def split(answer, by):
-        return Endorser(Prompts(client), EndorseOptions(split=by), max_tokens=4)._split(answer)
+def test_sentences_and_listed_facts():
+    text = "1. It opened in 1973. It cost 1.5 million!\nUtzon drew it"
+    assert endorsement.sentences(text) == [
+        "1. It opened in 1973.",
+        "It cost 1.5 million!",
+        "Utzon drew it",
+    ]
+    assert endorsement.bullets("- One.\n-\n- Two - or so.\nDone") == ["One.", "Two - or so."]
 
-    answer = "1. It opened in 1973. It cost 1.5 million!\nUtzon drew it"
-    sentences = ["1. It opened in 1973.", "It cost 1.5 million!", "Utzon drew it"]
-    assert split(answer, "sentences") == sentences
-    assert split(answer, "model") not in ([], sentences)
-    assert split("Jørn Utzon", "model") == ["Jørn Utzon"]
+
+@pytest.mark.parametrize(
+    ("answer", "split", "asked"),
+    [(LONG, "model", True), (LONG, "sentences", False), ("Jørn Utzon", "model", False)],
+)
+def test_the_model_is_asked_to_split_only_long_answers(server, client, answer, split, asked):
+    before = server.metric("vllm:prompt_tokens_total")
+    assert Endorser(Prompts(client), EndorseOptions(split=split), max_tokens=4)._split(answer)
+    assert (server.metric("vllm:prompt_tokens_total") > before) is asked
 
 
 def test_only_supported_facts_go_in_and_after_the_examples():
