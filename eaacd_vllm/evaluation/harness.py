@@ -66,11 +66,11 @@ class ServerLM(LM):
         self.pool.map(self._prefill, contexts - self.warm - {()}, chunksize=1)
         self.warm |= contexts
         self.decoder.journal.start_clock()
-        replies = []
-        for reply in self.pool.imap(lambda job: job.run(), jobs):
-            replies.append(reply)
+        replies = {}
+        for i, reply in self.pool.imap_unordered(lambda i: (i, jobs[i].run()), range(len(jobs))):
+            replies[i] = reply
             self.advance()
-        return replies
+        return [replies[i] for i in range(len(jobs))]
 
     def _prefill(self, tokens: tuple[int, ...]) -> None:
         self.decoder.client.complete(prompt=tokens, max_tokens=1, vllm_xargs=PLAIN.xargs)
