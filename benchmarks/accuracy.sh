@@ -4,7 +4,7 @@
 #   vllm serve ibm-granite/granite-3.1-1b-a400m-instruct --decoding eaacd,dola,end,scmoe
 #   benchmarks/accuracy.sh OUTPUT [--url URL] [--data FOLDER]
 #
-# Samples, contexts and shots are cut to what one CPU core can do in about two hours.
+# Samples, contexts and shots are cut to what one CPU core can do in under three hours.
 set -euo pipefail
 
 output=${1:?usage: $0 OUTPUT [--url URL] [--data FOLDER]}
