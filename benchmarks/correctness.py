@@ -38,6 +38,7 @@ def check(path: Path, reference: Reference, dtype: str, compiled: bool) -> dict[
         *("--decoding", "eaacd", "--dtype", dtype, "-cc", json.dumps(compilation)),
         *("--max-model-len", 128, "--max-num-batched-tokens", 32, "--max-num-seqs", 4),
         *("--kv-cache-memory-bytes", 2**26, "--gpu-memory-utilization", 0.05),
+        *([] if compiled else ["--no-async-scheduling"]),  # so a GPU is checked with it on and off
     )
     prompts = [compare.random_prompt(seed, 14 + 11 * seed) for seed in range(3)]
     errors, unexcused = [], 0
