@@ -22,7 +22,7 @@ run nq_open --concurrency 100
 run mathqa
 run truthfulqa
 run gsm8k --limit 30 --shots 2
-run hellaswag --limit 50
+run hellaswag
 run expert_factor --max-context 65
 run news_factor --max-context 65 --concurrency 25
 suffix=-endorse run nq_open --limit 20 --methods endorse:samples=3
