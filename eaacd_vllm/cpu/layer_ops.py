@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eaacd_vllm.cpu.library import op, spans
+from eaacd_vllm.cpu.registry import op, spans
 
 
 @op()

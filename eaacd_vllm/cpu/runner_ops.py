@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from eaacd_vllm.cpu.library import op, spans
+from eaacd_vllm.cpu.registry import op, spans
 
 
 @op()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eaacd_vllm.cpu.library import op
+from eaacd_vllm.cpu.registry import op
 
 
 @op()

@@ -6,10 +6,10 @@ Names and positional arguments are fixed by vLLM's `_cpu_ops.py`, used here or n
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
+from torch.library import Library, infer_schema
 
-_LIBRARY = torch.library.Library("_C", "FRAGMENT")
+_LIBRARY = Library("_C", "FRAGMENT")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -18,7 +18,7 @@ def op(*mutates: str) -> Callable[[_Function], _Function]:
 
     def register(function: _Function) -> _Function:
         name = function.__name__
-        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=mutates))
+        _LIBRARY.define(name + infer_schema(function, mutates_args=mutates))
         _LIBRARY.impl(name, function, "CPU" if mutates else "CompositeExplicitAutograd")
         return function
 
