@@ -1,16 +1,20 @@
-"""The rules of docs/architecture.md about who may use vLLM, and how."""
+"""The rules of docs/architecture.md about who may use vLLM, and who may import whom."""
 
 import ast
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
-MAY_USE_PRIVATE_NAMES = ("engine", "models", "cpu", "plugin.py")
+VLLM_SIDE = ("engine", "models", "cpu", "plugin.py")
 
 
-def nodes_outside(*parts):
-    for path in [*ROOT.glob("eaacd_vllm/**/*.py"), *ROOT.glob("kernels/**/*.py")]:
-        if (name := path.relative_to(ROOT)).parts[1] not in parts:
-            yield from ((name, node) for node in ast.walk(ast.parse(path.read_text())))
+def nodes(*patterns, without=()):
+    paths = [path.relative_to(ROOT) for pattern in patterns for path in ROOT.glob(pattern)]
+    assert paths
+    for path in paths:
+        if path.parts[1] not in without:
+            yield from ((path, node) for node in ast.walk(ast.parse((ROOT / path).read_text())))
 
 
 def imported(node):
@@ -19,22 +23,32 @@ def imported(node):
     return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
 
 
-def test_only_the_server_side_imports_vllm():
-    nodes = nodes_outside(*MAY_USE_PRIVATE_NAMES, "api")
-    assert [path for path, n in nodes if any(m.split(".")[0] == "vllm" for m in imported(n))] == []
+def test_only_one_side_imports_vllm():
+    others = nodes("eaacd_vllm/**/*.py", "kernels/**/*.py", without=VLLM_SIDE)
+    assert [path for path, n in others if any(m.split(".")[0] == "vllm" for m in imported(n))] == []
 
 
-def test_the_api_uses_no_private_name():
+def test_code_that_is_handed_vllm_objects_uses_no_private_name():
     def is_private(node):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
             return node.attr.startswith("_") and not node.attr.startswith("__")
         return any("._" in module for module in imported(node))
 
-    nodes = [
-        (path, n) for path, n in nodes_outside(*MAY_USE_PRIVATE_NAMES) if path.parts[1] == "api"
-    ]
-    assert nodes
-    assert [(path, node.lineno) for path, node in nodes if is_private(node)] == []
+    others = nodes("eaacd_vllm/api/*.py", "benchmarks/*.py", "examples/*.py")
+    assert [(path, node.lineno) for path, node in others if is_private(node)] == []
+
+
+@pytest.mark.parametrize(
+    ("folder", "may_import"),
+    [
+        ("kernels", ()),
+        ("eaacd_vllm/methods", ("errors", "options", "methods")),
+        ("eaacd_vllm/models", ("errors", "options", "methods", "models")),
+    ],
+)
+def test_imports_point_one_way(folder, may_import):
+    names = (name.split(".") for _, node in nodes(f"{folder}/**/*.py") for name in imported(node))
+    assert {name[1] for name in names if name[0] == "eaacd_vllm"} <= set(may_import)
 
 
 def test_kernels_does_not_shadow_the_hugging_face_package():

@@ -8,6 +8,8 @@ from typing import Any
 from prometheus_client import Counter
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from eaacd_vllm.engine.serving import Engine
+
 logger = logging.getLogger(f"vllm.{__name__}")
 
 _PATIENCE_SECONDS = 2.0  # a busy engine answers between steps; a late answer counts next time
@@ -39,16 +41,16 @@ class Metrics:
 
     async def _collect(self) -> None:
         """Increments, not totals, so that several API processes add up to the right figure."""
-        engine = self.state.engine_client
+        engine = Engine(self.state)
         try:
-            increments, *_ = await engine.collective_rpc("take_decoding_counts")
+            increments = await engine.call("take_decoding_counts")
         except Exception:  # /metrics must outlive the engine
             logger.exception("Could not read the decoding counters.")
             return
         for method, counts in increments.items():
             counts["requests"] = self.admission().requests.pop(method, 0)
             for name, count in counts.items():
-                self.counters[name].labels(engine.model_config.served_model_name, method).inc(count)
+                self.counters[name].labels(engine.model_name, method).inc(count)
 
 
 class RefreshOnScrape:

@@ -8,11 +8,10 @@ from typing import Any
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.dependencies.utils import get_parameterless_sub_dependant
 from fastapi.routing import APIRoute
-from vllm.entrypoints.serve.utils.api_utils import validate_json_request
-from vllm.exceptions import VLLMValidationError
 
 from eaacd_vllm.api.explain import explain
 from eaacd_vllm.api.metrics import Metrics, RefreshOnScrape
+from eaacd_vllm.engine.serving import BadRequest, require_json
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.options import our_keys, parse_options
 
@@ -31,8 +30,8 @@ def attach_routes(app: FastAPI, admission: Callable[[], Any]) -> None:
             "defaults": server.defaults.model_dump(),
         }
 
-    @app.post("/v1/decoding/explain", dependencies=[Depends(validate_json_request)])
-    async def explain_completion(body: dict[str, Any], request: Request) -> Response:
+    @app.post("/v1/decoding/explain", dependencies=[Depends(require_json)], response_model=None)
+    async def explain_completion(body: dict[str, Any], request: Request) -> Response | None:
         """A completion or chat completion, with a per-token trace in each choice."""
         return await explain(body, request, admission())
 
@@ -53,4 +52,4 @@ async def _check_types(request: Request) -> None:
         if odd:
             parse_options({key: json.dumps(value) for key, value in odd.items()})
     except UserError as error:
-        raise VLLMValidationError(str(error)) from None
+        raise BadRequest(str(error)) from None
