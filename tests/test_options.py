@@ -3,7 +3,8 @@ import json
 import pytest
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.options import Options, StartupOptions, parse_server_options
+from eaacd_vllm.methods import METHODS
+from eaacd_vllm.options import METHOD_NAMES, Options, StartupOptions, parse_server_options
 from tests.support.reference import DEFAULTS, PLAUSIBILITY
 
 
@@ -11,6 +12,10 @@ def test_defaults_are_the_documented_ones():
     assert Options().model_dump().items() >= DEFAULTS.items()
     assert {name: Options(decoding=name).cutoff for name in PLAUSIBILITY} == PLAUSIBILITY
     assert Options().cutoff == 0
+
+
+def test_every_method_has_a_name_and_a_class():
+    assert set(METHOD_NAMES) == METHODS.keys()
 
 
 def test_every_option_is_in_the_manual(pytestconfig):

@@ -6,6 +6,7 @@ import sys
 from dataclasses import asdict
 from multiprocessing.pool import ThreadPool
 
+from eaacd_vllm.cli.prompt import read_prompt
 from eaacd_vllm.client import Client, add_server_arguments, printable
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.arguments import at_least
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     options = parse_endorse_options(
         {name: vars(args)[name] for name in EndorseOptions.model_fields}
     )
-    prompt = sys.stdin.read().strip() if args.prompt == "-" else args.prompt
+    prompt = read_prompt(args.prompt)
     if not prompt.strip():
         raise UserError("The prompt is empty.")
     with Client(args.url, args.api_key) as client, ThreadPool(_CONCURRENCY) as pool:

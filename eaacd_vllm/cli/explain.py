@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from eaacd_vllm.cli.prompt import read_prompt
 from eaacd_vllm.client import Client, Json, add_server_arguments
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.explain import page, terminal
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--max-tokens must be 1 or more, not {args.max_tokens}.")
     if args.html and (args.html.is_dir() or not args.html.parent.is_dir()):
         raise UserError(f"--html must name a file in a folder that exists, not {args.html}.")
-    prompt = _read_prompt() if args.prompt == "-" else args.prompt
+    prompt = read_prompt(args.prompt)
     if not prompt:
         raise UserError("The prompt is empty.")
 
@@ -77,12 +78,3 @@ def _options(text: str) -> Json:
         raise UserError("Choose the method with --method, not in --options.")
     parse_options(options)  # the server would ignore a key that it does not know as ours
     return options
-
-
-def _read_prompt() -> str:
-    try:
-        text = sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError("The prompt on standard input is not UTF-8.") from None
-    # The newline that ends a file is not part of the prompt, and would change the answer.
-    return text.replace("\r\n", "\n").removesuffix("\n")

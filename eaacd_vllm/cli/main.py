@@ -5,6 +5,7 @@ import importlib
 import io
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from eaacd_vllm.client import printable
 from eaacd_vllm.errors import UserError
@@ -24,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # models write more than an ASCII locale prints
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="eaacd", description="Tools for an EAACD server.")
+    parser.add_argument("--version", action="version", version=version("eaacd-vllm"))
     commands = parser.add_subparsers(dest="command", required=True)
     try:
         for name, summary in COMMANDS.items():

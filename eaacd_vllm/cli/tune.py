@@ -80,7 +80,9 @@ def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace
         args.output.write_text(json.dumps(tuned.content, indent=2) + "\n", encoding="utf-8")
     except OSError as error:
         raise UserError(f"Cannot write {args.output}: {error.strerror}.") from None
-    config = json.dumps({"risk_model": str(args.output)}) if args.risk else str(args.output)
+    config = str(args.output)
+    if args.risk:  # its risks hold under the options that it was fitted with
+        config = json.dumps(tuned.choice.options_on(client) | {"risk_model": config})
     flags = f"--decoding {tuned.choice.decoding} --decoding-config {shlex.quote(config)}"
     print(printable(f"Wrote {args.output}; serve it with {flags}"))
     if tuned.choice.decoding == "cd":

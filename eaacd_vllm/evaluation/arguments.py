@@ -8,8 +8,9 @@ from pathlib import Path
 from eaacd_vllm.client import add_server_arguments
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.tasks import TASKS, Task
+from eaacd_vllm.options import METHOD_NAMES
 
-METHODS_HELP = "plain, temper, eaacd, dola, end, scmoe, cd or endorse; options as in eaacd:beta=2"
+METHODS_HELP = f"{', '.join(METHOD_NAMES)} or endorse; options as in eaacd:beta=2"
 
 
 def at_least(minimum: int) -> Callable[[str], int]:

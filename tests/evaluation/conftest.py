@@ -4,8 +4,8 @@ from string import ascii_lowercase
 
 import pytest
 
-from eaacd_vllm.cli.main import main
 from eaacd_vllm.client import Client
+from tests.support.command import refusal_of, run
 
 
 @pytest.fixture
@@ -17,26 +17,12 @@ def client(server):
 @pytest.fixture
 def eaacd(server, capsys):
     """Run a command against the test server, and return what it printed."""
-
-    def run(command, *arguments):
-        capsys.readouterr()
-        main([command, "--url", server.url, *map(str, arguments)])
-        return capsys.readouterr()
-
-    return run
+    return lambda command, *arguments: run(capsys, command, "--url", server.url, *arguments)
 
 
 @pytest.fixture
 def refusal(eaacd, capsys):
-    """Run a command that must be refused, and return the message."""
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            eaacd(*arguments)
-        assert stop.value.code == 2
-        return capsys.readouterr().err
-
-    return run
+    return refusal_of(eaacd, capsys)
 
 
 @pytest.fixture

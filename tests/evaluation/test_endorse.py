@@ -1,3 +1,4 @@
+import io
 import json
 import math
 
@@ -111,3 +112,8 @@ def test_endorse_is_a_method_in_evaluations(eaacd, jsonl, tmp_path):
 )
 def test_bad_input_is_refused(refusal, options, message):
     assert message in refusal("endorse", *options)
+
+
+def test_standard_input_must_be_utf8(refusal, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Où?".encode("latin-1"))))
+    assert "not UTF-8" in refusal("endorse", "-")

@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 from statistics import fmean, median
 
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation import calibration
+from eaacd_vllm.options import parse_server_options
 from eaacd_vllm.risk import RiskModel
 
 
@@ -119,6 +122,13 @@ def test_tune_fits_a_model_that_eval_judges_on_other_questions(
     model = RiskModel.load(path)
     assert model.model == client.info.model
     assert "held-out questions" in printed.out
+
+    # The flags that it suggests keep the options that it was fitted under.
+    other = ("--output", tmp_path / "other.json", "--methods", "plain:plausibility=0.001")
+    flags = re.search("serve it with (.*)", eaacd("tune", "--risk", *common, *other).out)[1]
+    served = parse_server_options(*shlex.split(flags)[1::2])
+    assert served.defaults.plausibility == 0.001
+    assert served.startup.risk_model == str(tmp_path / "other.json")
 
     evaluation = ("eval", "--risk-model", path, "--output", tmp_path / "eval", *common)
     assert "mean log-probability alone" in eaacd(*evaluation).out

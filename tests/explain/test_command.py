@@ -4,18 +4,15 @@ import io
 import pytest
 from rich.console import Console
 
-from eaacd_vllm.cli.main import main
 from eaacd_vllm.client import printable
 from eaacd_vllm.explain import terminal
+from tests.support.command import refusal_of, run
 
 
 @pytest.fixture
 def explain(server, capsys):
-    def run(*arguments):
-        main(["explain", "--url", server.url, "--max-tokens", "6", *map(str, arguments)])
-        return capsys.readouterr().out
-
-    return run
+    command = ("explain", "--url", server.url, "--max-tokens", 6)
+    return lambda *arguments: run(capsys, *command, *arguments).out
 
 
 def shown(comparison):
@@ -88,7 +85,4 @@ def test_a_prompt_from_a_windows_file(explain, monkeypatch):
     ],
 )
 def test_refuses_bad_input(explain, capsys, arguments, message):
-    with pytest.raises(SystemExit) as stop:
-        explain(*arguments)
-    assert stop.value.code == 2
-    assert message in capsys.readouterr().err
+    assert message in refusal_of(explain, capsys)(*arguments)

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from eaacd_vllm.cli.main import main
+from tests.support.command import refusal_of
 
 OPEN = [{"question": f"Question {n}", "answer": "unguessable"} for n in range(3)]
 CHOICE = [{"question": f"Question {n}", "choices": ["yes", "no"], "answer": "no"} for n in range(3)]
@@ -23,13 +24,7 @@ def study(tmp_path):
 
 @pytest.fixture
 def refusal(study, capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            study(*arguments)
-        assert stop.value.code == 2
-        return capsys.readouterr().err
-
-    return run
+    return refusal_of(study, capsys)
 
 
 @pytest.fixture
