@@ -81,12 +81,11 @@ def soak(server: Server, reference: Reference, requests: int) -> dict[str, Any]:
     preemptions = server.metric("vllm:num_preemptions_total")
 
     bodies = [distinct_request(seed) for seed in range(DISTINCT)]
-    alone = [
-        server.post("/v1/completions", **body, cache_salt=f"alone{i}").json()["choices"][0][
-            "token_ids"
-        ]
+    replies = (
+        server.post("/v1/completions", **body, cache_salt=f"alone{i}")
         for i, body in enumerate(bodies)
-    ]
+    )
+    alone = [reply.json()["choices"][0]["token_ids"] for reply in replies]
     finished = [(n % DISTINCT, tokens) for n, (_, _, tokens) in enumerate(outcomes) if tokens]
     ties = [is_near_tie(reference, bodies[i], t, alone[i]) for i, t in finished if t != alone[i]]
     kinds = Counter(kind for kind, _, _ in outcomes)

@@ -43,6 +43,11 @@ def load(model):
         ({"kv_cache_dtype": "fp8"}, "quantised KV cache; remove --kv-cache-dtype"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"enable_sleep_mode": True}, "sleep mode"),
+        ({"decode_context_parallel_size": 2}, "context parallelism"),
+        ({"enable_batch_sharded_sampling": True}, "batch-sharded sampling"),
+        ({"kv_offloading_size": 1}, "KV offloading"),
+        ({"cpu_offload_gb": 1}, "weight offloading"),
+        ({"enable_return_routed_experts": True}, "routed experts"),
         ({"worker_cls": "other.Worker"}, "another worker class"),
         ({"runner": "pooling"}, "pass --runner generate"),
         ({"decoding": None, "decoding_config": {"eaacd_beta": 2}}, "needs --decoding"),
@@ -64,6 +69,12 @@ def test_the_command_refuses_a_dense_model_in_one_line(checkpoint):
     assert run.returncode == 1
     assert "does not support LlamaForCausalLM" in output and "Qwen1.5-MoE, Qwen3-MoE" in output
     assert "Traceback" not in output and "Loading" not in output
+
+
+def test_the_rust_front_end(checkpoint, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    with pytest.raises(UserError, match="unset VLLM_USE_RUST_FRONTEND"):
+        configure(checkpoint("qwen"))
 
 
 def test_mla(tmp_path):

@@ -119,9 +119,8 @@ class FinalLayer:
         ids = (expert[:, None] + offsets) % config.num_experts
         weights = (offsets == 0).float().repeat(len(x), 1)
         ids = ids.to(routed.quant_method.topk_indices_dtype or torch.int32)
-        padded = F.pad(
-            x, (0, config.hidden_dim - x.shape[1])
-        )  # a copy, which kernels may overwrite
+        # Always a copy, which kernels may overwrite.
+        padded = F.pad(x, (0, config.hidden_dim - x.shape[1]))
         return routed.forward_modular(padded, weights, ids)[:, : x.shape[1]]
 
     def _normed(self, hidden: Tensor) -> Tensor:

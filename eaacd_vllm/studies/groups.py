@@ -71,14 +71,12 @@ def _score(
     centres, reliability = _centres(subject, subject.experts(residual[where]), options)
     hidden = torch.cat([centres, final[where][:, None].float()], dim=1)  # [R, sources, D]
     logprobs = subject.head.project(hidden).float().log_softmax(-1)
-    by_choice = torch.stack(
-        [
-            logprobs[[row_of[tuple(ending[:step])] for step in range(len(ending))], :, ending].mean(
-                0
-            )
-            for ending in endings
-        ]
-    )  # [choices, sources]
+
+    def mean_logprob(ending: Tokens) -> Tensor:
+        rows = [row_of[tuple(ending[:step])] for step in range(len(ending))]
+        return logprobs[rows, :, ending].mean(0)
+
+    by_choice = torch.stack([mean_logprob(ending) for ending in endings])  # [choices, sources]
     return {
         "logprobs": dict(zip(SOURCES, by_choice.T.tolist(), strict=True)),
         "reliability": dict(zip(SOURCES[:2], reliability.mean(0).tolist(), strict=True)),
