@@ -1,21 +1,23 @@
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
-ARGS ?= --host 127.0.0.1
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# As if the environment were active: vLLM looks for ninja on PATH.
+export PATH := $(abspath $(BIN)):$(PATH)
 # Importing vLLM takes three times as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test lint install
 
-serve: $(VENV)/.serve
-	$(BIN)/vllm serve $(MODEL) --decoding eaacd $(ARGS)
+# A flag in ARGS replaces the same flag here.
+serve: install
+	$(BIN)/vllm serve $(MODEL) --decoding eaacd --host 127.0.0.1 $(ARGS)
 
-test: $(VENV)/.dev
+test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(TESTS)
 
-lint: $(VENV)/.dev
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -26,10 +28,6 @@ $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv==0.13.15
 
-$(VENV)/.serve: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --python $(BIN)/python --editable .
-	touch $@
-
 $(VENV)/.dev: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --python $(BIN)/python --editable ".[dev]"
-	touch $@ $(VENV)/.serve
+	touch $@

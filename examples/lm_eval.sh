@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Stock lm-evaluation-harness against a running server:
 #
-#   examples/lm_eval.sh MODEL http://127.0.0.1:8000 --tasks hellaswag --limit 100
+#   examples/lm_eval.sh MODEL http://127.0.0.1:8000 --tasks hellaswag --limit 5
 #
 # Its scoring requests cannot name a method, so they get the server's default: the first of
 # --decoding. To compare methods on one server, use `eaacd eval`.

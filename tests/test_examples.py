@@ -1,9 +1,11 @@
 """examples/lm_eval.sh is run by tests/evaluation."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.command import run
 from tests.support.server import environment
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -28,3 +30,11 @@ def test_offline_engine_answers_as_the_server_does(server):
         (choice,) = server.complete(prompt, {"decoding": method}, max_tokens=12, ignore_eos=False)
         assert printed[method] == repr(choice["text"])
     assert printed["plain"] != printed["eaacd"]
+
+
+def test_the_sample_questions(server, capsys, tmp_path):
+    data = ("--data", EXAMPLES / "questions.csv", "--max-tokens", 2)
+    run(capsys, "eval", "--url", server.url, *data, "--output", tmp_path)
+    (task,) = json.loads((tmp_path / "results.json").read_text())["tasks"]
+    assert task["n"] == 24
+    assert [method["method"] for method in task["methods"]] == ["plain", "temper", "eaacd"]
