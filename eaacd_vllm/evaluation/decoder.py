@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from eaacd_vllm.client import Json
+from eaacd_vllm.evaluation import stops
 from eaacd_vllm.evaluation.endorsement import Endorser, supported_facts, with_facts
 from eaacd_vllm.evaluation.journal import Journal, key_of
 from eaacd_vllm.evaluation.methods import Method
@@ -59,12 +60,18 @@ class Decoder:
         context = self.prompts.encode(prompt, self.task.max_tokens)
         key = key_of(self._identity, context, self.task.max_tokens, self.task.stop, self.traced)
 
-        def ask() -> Json:
-            return self._endorse(prompt, question) if self.method.endorse else self._greedy(context)
+        def ask(server_stops: bool = True) -> Json:
+            if self.method.endorse:
+                return self._endorse(prompt, question)
+            return self._greedy(context, server_stops)
 
         def run() -> Answer:
             entry = self._once(key, ask)
-            return Answer(entry["text"], entry["confidence"], entry["seconds"], entry["trace"])
+            seconds = entry["seconds"]
+            if stops.may_have_stopped_early(entry["text"], self.task.stop):
+                entry = self._once(key_of(key, "again"), lambda: ask(server_stops=False))
+                seconds += entry["seconds"]
+            return Answer(entry["text"], entry["confidence"], seconds, entry["trace"])
 
         return Job(run, [] if self.journal[key] else context)
 
@@ -90,23 +97,27 @@ class Decoder:
             scores.append(Score(entry["logprobs"], entry["seconds"]))
         return scores
 
-    def _greedy(self, context: Tokens) -> Json:
+    def _greedy(self, context: Tokens, server_stops: bool) -> Json:
         request = {
             "prompt": context,
             "max_tokens": self.task.max_tokens,
-            "stop": list(self.task.stop),
+            "stop": list(self.task.stop) if server_stops else [],
             "temperature": 0,
             "repetition_penalty": 1,  # else a checkpoint's generation config would set it
             "vllm_xargs": self.method.xargs,
         }
         if self.traced:
             choice = self.client.explain(**request)["choices"][0]
-            logprobs = [step["logprob"] for step in choice["trace"]]
+            tokens, logprobs = ([s[key] for s in choice["trace"]] for key in ("token", "logprob"))
         else:
             choice = self.client.complete(**request, logprobs=0)["choices"][0]
-            logprobs = choice["logprobs"]["token_logprobs"]
-        confidence = fmean(logprobs) if logprobs else LOWEST_LOGPROB
-        return {"text": choice["text"], "confidence": confidence, "trace": choice.get("trace", [])}
+            tokens, logprobs = choice["logprobs"]["tokens"], choice["logprobs"]["token_logprobs"]
+        text, length = choice["text"], len(tokens)
+        if not server_stops:
+            text = stops.first_answer(text, self.task.stop)
+            length = stops.answer_length(tokens, self.task.stop)
+        confidence = fmean(logprobs[:length]) if logprobs else LOWEST_LOGPROB
+        return {"text": text, "confidence": confidence, "trace": choice.get("trace", [])[:length]}
 
     def _endorser(self) -> Endorser:
         assert self.method.endorse

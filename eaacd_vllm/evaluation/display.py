@@ -59,6 +59,11 @@ def show_task(task: TaskResult) -> None:
                 "token outside the plausibility cut-off. Each such token scores -9999; "
                 ":plausibility=0 turns the cut-off off."
             )
+        if empty := sum(not item.answer for item in method.items):
+            print(
+                f"{printable(method.method)}: {empty} answers were empty, and count as wrong. "
+                "--chat, --shots or --template may suit the model better."
+            )
         if method.abstention:
             show_abstention(method.method, method.abstention)
 

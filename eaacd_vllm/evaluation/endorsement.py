@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from eaacd_vllm.client import Client
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.evaluation import stops
 from eaacd_vllm.evaluation.scoring import Prompts, token_logprobs
 
 _PLAIN = {"decoding": "plain"}
@@ -148,14 +149,20 @@ class Endorser:
         ]
 
     def _generate(self, prompt: str, **sampling: Any) -> list[str]:
-        reply = self._client.complete(
-            prompt=self.prompts.encode(prompt, self.max_tokens),
-            max_tokens=self.max_tokens,
-            stop=list(self.stop),
-            vllm_xargs=_PLAIN,
-            **sampling,
-        )
-        return [choice["text"].strip() for choice in reply["choices"]]
+        def texts(stop: Sequence[str]) -> list[str]:
+            reply = self._client.complete(
+                prompt=self.prompts.encode(prompt, self.max_tokens),
+                max_tokens=self.max_tokens,
+                stop=list(stop),
+                vllm_xargs=_PLAIN,
+                **sampling,
+            )
+            return [choice["text"] for choice in reply["choices"]]
+
+        answers = texts(self.stop)
+        if any(stops.may_have_stopped_early(answer, self.stop) for answer in answers):
+            answers = texts(())  # seeded or greedy, so the others stay as they were
+        return [stops.first_answer(answer, self.stop).strip() for answer in answers]
 
     def _split(self, answer: str) -> list[str]:
         facts = sentences(answer)
