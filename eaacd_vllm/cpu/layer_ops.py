@@ -1,4 +1,4 @@
-"""Attention and MoE. Caches stay [blocks, kv heads, block size, head size], weights unpacked."""
+"""Attention. Caches stay [blocks, kv heads, block size, head size]."""
 
 import torch
 import torch.nn.functional as F
@@ -41,8 +41,13 @@ def cpu_attn_reshape_and_cache(
 ) -> None:
     if key_cache.dtype != key.dtype:
         raise NotImplementedError(f"The CPU platform has no --kv-cache-dtype {kv_dtype}.")
+    block_size = key_cache.shape[2]
+    if len(slots) == 1 and (slot := int(slots)) >= 0:  # a third of the operations
+        block, offset = divmod(slot, block_size)
+        key_cache[block, :, offset], value_cache[block, :, offset] = key[0], value[0]
+        return
     tokens = (slots >= 0).nonzero().squeeze(1)
-    slots, block_size = slots[tokens], key_cache.shape[2]
+    slots = slots[tokens]
     blocks, offsets = slots // block_size, slots % block_size
     key_cache[blocks, :, offsets] = key[tokens]
     value_cache[blocks, :, offsets] = value[tokens]
@@ -82,6 +87,13 @@ def cpu_attention_with_kv_cache(
             cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)[None, :, visible]
             for cache in (key_cache, value_cache)
         )
+        if end - start == 1 and query.dtype == torch.bfloat16:
+            # PyTorch's bfloat16 kernel is up to eight times as fast when the heads that share
+            # a key are the rows of one query.
+            queries = query[start].view(*keys.shape[:2], -1, query.shape[-1])
+            heads = F.scaled_dot_product_attention(queries, keys, values, scale=scale)
+            out[start] = heads.reshape(out.shape[1:])
+            continue
         mask = None
         if end - start > 1:
             distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)
@@ -91,40 +103,3 @@ def cpu_attention_with_kv_cache(
             queries, keys, values, mask, scale=scale, enable_gqa=True
         )
         out[start:end] = heads[0].transpose(0, 1)
-
-
-@op("out")
-def prepack_moe_weight(weight: Tensor, out: Tensor, isa: str) -> None:
-    out.copy_(weight)
-
-
-@op("out")
-def cpu_fused_moe(
-    out: Tensor,
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    weights: Tensor,
-    experts: Tensor,
-    skip_weighting: bool,
-    activation: str,
-    isa: str,
-) -> None:
-    if activation != "silu" or gate_up_bias is not None or down_bias is not None:
-        raise NotImplementedError("The CPU platform has SiLU experts without biases only.")
-    # Sorted by expert, each one's tokens are a slice, and its weights are read once.
-    chosen, order = experts.flatten().sort(stable=True)
-    used, counts = (t.tolist() for t in chosen.unique_consecutive(return_counts=True))
-    tokens = order // experts.shape[1]
-
-    def per_expert(inputs: Tensor, weight: Tensor) -> Tensor:
-        pairs = zip(inputs.split(counts), used, strict=True)
-        return torch.cat([F.linear(rows, weight[expert]) for rows, expert in pairs])
-
-    gate, up = per_expert(x[tokens], gate_up).chunk(2, -1)
-    y = per_expert(F.silu(gate) * up, down).float()
-    if not skip_weighting:
-        y *= weights.flatten()[order, None]
-    out.copy_(torch.zeros(x.shape, dtype=torch.float32).index_add_(0, tokens, y))

@@ -38,7 +38,7 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        from eaacd_vllm.cpu import layer_ops, runner_ops, sampler_ops  # noqa: F401
+        from eaacd_vllm.cpu import layer_ops, moe_ops, runner_ops, sampler_ops  # noqa: F401
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -74,9 +74,16 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        """Under Triton's interpreter, replace the one vLLM kernel that it cannot run."""
+        """Each worker calls this before it loads the model."""
+        from vllm.model_executor.layers import utils, vocab_parallel_embedding
         from vllm.v1.sample.ops import topk_topp_sampler
 
+        from eaacd_vllm.cpu.matmul import prepare_linear
+
+        for module in (utils, vocab_parallel_embedding):
+            module.dispatch_cpu_unquantized_gemm = prepare_linear
+
+        # The one vLLM kernel that Triton's interpreter cannot run.
         def top_k_top_p(logits: torch.Tensor, k: Any, p: Any, **_: Any) -> torch.Tensor:
             return topk_topp_sampler.apply_top_k_top_p_pytorch(logits, k, p)
 

@@ -1,0 +1,51 @@
+"""Products with the model's weights, which take most of a step.
+
+With few rows, PyTorch's bfloat16 product is slow: it re-blocks the weight on every call. Packed
+once into oneDNN's own layout, the weight is only read, about three times as fast as in float32.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_TYPICAL_ROWS = 32  # oneDNN chooses the layout for these; any number of rows can use it
+_HEAD_SLICE = 1024
+
+
+def can_pack(weight: Tensor) -> bool:
+    return (
+        weight.dtype == torch.bfloat16
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+def pack(weight: Tensor) -> Tensor:
+    """An opaque copy of a weight [out, in], for `packed_linear`."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+
+
+def packed_linear(x: Tensor, packed: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+
+
+def sliced_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """With few rows, MKL is up to twice as fast on slices of a weight as tall as an LM head."""
+    out = torch.cat([F.linear(x, rows) for rows in weight.split(_HEAD_SLICE)], -1)
+    return out if bias is None else out + bias
+
+
+def prepare_linear(layer: nn.Module, remove_weight: bool) -> None:
+    """Give a loaded layer its `cpu_linear`. vLLM has only an LM head keep its plain weight."""
+    from vllm.config import CompilationMode, get_current_vllm_config
+
+    weight, is_head = layer.weight, not remove_weight
+    layer.cpu_linear = sliced_linear if is_head else F.linear
+    if weight.is_meta or weight.ndim != 2 or not can_pack(weight):
+        return
+    if not is_head and get_current_vllm_config().compilation_config.mode != CompilationMode.NONE:
+        return  # Dynamo cannot trace an opaque tensor
+    packed = pack(weight)
+    layer.cpu_linear = lambda x, _, bias: packed_linear(x, packed, bias)
+    if remove_weight:
+        layer.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
