@@ -1,93 +1,66 @@
-"""Every option, with its type, range and default. Imports neither vLLM nor PyTorch."""
+"""Reads and validates the options that methods declare. Imports neither vLLM nor PyTorch."""
 
 import difflib
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
+from eaacd_vllm.declarations import MOST_GROUPS, PLAIN, Declaration, OptionSet, declarations
 from eaacd_vllm.errors import UserError
 
-MethodName = Literal["plain", "temper", "eaacd", "cd", "dola", "end", "scmoe"]
-METHOD_NAMES: tuple[str, ...] = get_args(MethodName)
-ALWAYS_OFFERED = ("plain", "temper")
+METHOD_NAMES: tuple[str, ...] = tuple(declarations())
+MethodName: Any = Literal[METHOD_NAMES]
+ALWAYS_OFFERED = (PLAIN, "temper")
 CONFIG_VERSION = 1
 
-_DEFAULT_PLAUSIBILITY = {"cd": 0.1, "dola": 0.1, "end": 0.01, "scmoe": 0.1}
-# Options meet float32 tensors, where a larger factor could overflow the logits.
-_LARGE = 1e6
+_DECLARED = declarations().values()
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_booleans(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, bool) else value  # else True would pass as 1
-
-
-class Options(_Strict):
-    """What a request may set. Each description completes "KEY must be ..."."""
-
+class _Shared(OptionSet):
     decoding: MethodName = Field(default="eaacd", description=f"one of {', '.join(METHOD_NAMES)}")
     plausibility: float | None = Field(default=None, ge=0, le=1, description="a number from 0 to 1")
     score_from: int = Field(default=0, ge=0, lt=2**31, description="a token index, 0 or more")
 
-    eaacd_shadow: Literal["query", "reencode", "none"] = Field(
-        default="query", description="query, reencode or none"
-    )
-    eaacd_groups: int = Field(default=3, ge=2, description="a whole number from 2 to max_groups")
-    eaacd_beta: float = Field(
-        default=3.0, gt=0, le=_LARGE, description="a number above 0, at most 1e6"
-    )
-    eaacd_threshold: float | None = Field(
-        default=None, ge=0, le=1, description="a number from 0 to 1"
-    )
-    eaacd_gates: Literal["group", "raw"] = Field(default="group", description="group or raw")
-    eaacd_experts: Literal["all", "routed"] = Field(default="all", description="all or routed")
-    eaacd_reliability: Literal["full", "confidence", "consistency", "router"] = Field(
-        default="full", description="full, confidence, consistency or router"
-    )
-    eaacd_entropies: Literal["needed", "always"] = Field(
-        default="needed", description="needed or always"
-    )
 
-    cd_temperature: float = Field(
-        default=0.5, ge=1e-3, le=_LARGE, description="a number from 0.001 to 1e6"
-    )
-    dola_layers: Literal["low", "high"] = Field(default="low", description="low or high")
-    end_lambda: float = Field(default=1.0, ge=0, le=_LARGE, description="a number from 0 to 1e6")
-    scmoe_beta: float = Field(default=0.5, ge=0, le=_LARGE, description="a number from 0 to 1e6")
-    scmoe_rank: int = Field(
-        default=2, ge=1, description="a whole number from 1 to the number of experts"
-    )
+class Options(*(d.options for d in reversed(_DECLARED) if d.options), _Shared):  # type: ignore[misc]
+    """What a request may set."""
+
+    @property
+    def declaration(self) -> Declaration:
+        return declarations()[self.decoding]
 
     @property
     def cutoff(self) -> float:
         """`plausibility`, or the method's own default where it is unset."""
-        if self.plausibility is not None:
-            return self.plausibility
-        return _DEFAULT_PLAUSIBILITY.get(self.decoding, 0.0)
+        return self.declaration.cutoff if self.plausibility is None else self.plausibility
 
 
-class StartupOptions(_Strict):
+_AMATEUR: Any = (str | None, Field(default=None, description="a model name or path"))
+_Amateurs: Any = create_model(
+    "_Amateurs", __base__=OptionSet, **{d.amateur: _AMATEUR for d in _DECLARED if d.amateur}
+)
+
+
+class StartupOptions(_Amateurs):
     """What loads or sizes something, so only `--decoding-config` may set it."""
 
-    cd_amateur: str | None = Field(default=None, description="a model name or path")
     risk_model: str | None = Field(
         default=None, description="the path of a file from `eaacd tune --risk`"
     )
-    max_groups: int = Field(default=8, ge=2, le=64, description="a whole number from 2 to 64")
+    max_groups: int = Field(
+        default=8, ge=2, le=MOST_GROUPS, description=f"a whole number from 2 to {MOST_GROUPS}"
+    )
     max_reencode_len: int = Field(default=2048, ge=1, description="a whole number above 0")
     max_reencode_tokens: int = Field(default=262_144, ge=1, description="a whole number above 0")
 
 
 _KEYS = (*Options.model_fields, *StartupOptions.model_fields)
-_OUR_PREFIXES = ("eaacd", "cd_", "dola_", "scmoe_")
-_Model = TypeVar("_Model", bound=_Strict)
+# Not `end_`, which begins ordinary words that other plugins may use.
+_OUR_PREFIXES = ("eaacd", *(f"{d.name}_" for d in _DECLARED if d.options and d.name != "end"))
+_Model = TypeVar("_Model", bound=OptionSet)
 
 
 def _validated(model: type[_Model], values: Mapping[str, Any]) -> _Model:
@@ -130,10 +103,14 @@ class ServerOptions(BaseModel):
     defaults: Options
     startup: StartupOptions
 
+    @property
+    def declarations(self) -> list[Declaration]:
+        return [declarations()[name] for name in self.methods]
+
     def for_request(self, xargs: Mapping[str, Any] | None) -> Options:
         """A request's options: its own keys over the server's defaults."""
         asked = our_keys(xargs)
-        if not asked and self.defaults.decoding != "plain":
+        if not asked and self.defaults.decoding != PLAIN:
             return self.defaults
         values = self.defaults.model_dump() | asked
         if values["decoding"] not in self.methods:
@@ -141,7 +118,7 @@ class ServerOptions(BaseModel):
                 f"decoding must be one of {', '.join(self.methods)} on this server, "
                 f"not {values['decoding']!r:.80}; --decoding lists what is offered."
             )
-        if values["decoding"] == "plain":  # stock vLLM, whatever the server's cut-off
+        if values["decoding"] == PLAIN:  # stock vLLM, whatever the server's cut-off
             values["plausibility"] = asked.get("plausibility")
         options = parse_options(values)
         if options.eaacd_groups > self.startup.max_groups:
@@ -186,8 +163,12 @@ def parse_server_options(
         StartupOptions,
         {key: values.pop(key) for key in StartupOptions.model_fields if key in values},
     )
-    if ("cd" in names) != (startup.cd_amateur is not None):
-        raise UserError("--decoding cd and cd_amateur in --decoding-config need each other.")
+    for method in _DECLARED:
+        if method.amateur and (method.name in names) == (getattr(startup, method.amateur) is None):
+            raise UserError(
+                f"--decoding {method.name} and {method.amateur} in --decoding-config need each "
+                "other."
+            )
 
     groups = min(Options().eaacd_groups, startup.max_groups)
     server = ServerOptions(

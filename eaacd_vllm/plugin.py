@@ -126,7 +126,7 @@ def _configure(args: Any, create_config: Any, serving: bool) -> Any:
             f"install vllm=={VLLM_VERSION}."
         )
 
-    from eaacd_vllm.engine import frontend, startup
+    from eaacd_vllm.api import frontend, startup
 
     frontend.hook_requests()
     if serving:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-VLLM_SIDE = ("engine", "models", "cpu", "plugin.py")
+VLLM_SIDE = ("api", "engine", "models", "cpu", "plugin.py")
 
 
 def nodes(*patterns, without=()):
@@ -28,13 +28,13 @@ def test_only_one_side_imports_vllm():
     assert [path for path, n in others if any(m.split(".")[0] == "vllm" for m in imported(n))] == []
 
 
-def test_code_that_is_handed_vllm_objects_uses_no_private_name():
+def test_benchmarks_and_examples_use_no_private_name():
     def is_private(node):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
             return node.attr.startswith("_") and not node.attr.startswith("__")
         return any("._" in module for module in imported(node))
 
-    others = nodes("eaacd_vllm/api/*.py", "benchmarks/*.py", "examples/*.py")
+    others = nodes("benchmarks/*.py", "examples/*.py")
     assert [(path, node.lineno) for path, node in others if is_private(node)] == []
 
 
@@ -42,7 +42,7 @@ def test_code_that_is_handed_vllm_objects_uses_no_private_name():
     ("folder", "may_import"),
     [
         ("kernels", ()),
-        ("eaacd_vllm/methods", ("errors", "options", "methods")),
+        ("eaacd_vllm/methods", ("errors", "declarations", "options", "methods")),
         ("eaacd_vllm/models", ("errors", "options", "methods", "models")),
     ],
 )

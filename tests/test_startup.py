@@ -113,7 +113,7 @@ def test_risk_model_of_another_model(checkpoint, tmp_path):
 
 
 def test_a_hub_model_keeps_its_name_offline(tmp_path):
-    from eaacd_vllm.engine.config import checkpoint_name
+    from eaacd_vllm.models import checkpoint_name
 
     cached = build_checkpoint("granite", tmp_path / "models--some-org--tiny/snapshots/0da7")
     assert checkpoint_name(configure(cached).model_config) == "some-org/tiny"

@@ -1,1 +1,1 @@
-"""What clients meet: request validation, the routes under /v1/decoding, and metrics."""
+"""All that runs in the API process: start-up refusals, admission, our routes and metrics."""

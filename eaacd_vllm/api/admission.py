@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods import offered_methods
 from eaacd_vllm.methods.base import Shape
@@ -18,7 +19,7 @@ Xargs = Mapping[str, Any] | None
 def refuse_our_methods(xargs: Xargs) -> None:
     """Without `--decoding`, a plain answer would pass for the method's."""
     method = (xargs or {}).get("decoding")
-    if method != "plain" and method in METHOD_NAMES:
+    if method != PLAIN and method in METHOD_NAMES:
         raise UserError(
             f"decoding must be plain on this server; {method} needs --decoding at start-up."
         )
@@ -45,20 +46,21 @@ class Admission:
         self, xargs: Xargs, prompt_len: int, new_tokens: int, n: int, scored: bool
     ) -> Options:
         """`scored` says whether the request asks for prompt log-probabilities."""
-        traced = self.trace_id(xargs) is not None
-        if traced:  # a trace reports T_j itself, not just the winner
-            xargs = {**(xargs or {}), "eaacd_entropies": "always"}
-            del xargs[TRACE_KEY]
-        options = self.server.for_request(xargs)
+        if self.trace_id(xargs) is None:
+            options = self.server.for_request(xargs)
+        else:
+            asked = {key: value for key, value in (xargs or {}).items() if key != TRACE_KEY}
+            options = self.server.for_request(asked)
+            options = options.model_copy(update=options.declaration.traced)
         self.methods[options.decoding].check(options)
-        if options.decoding == "eaacd" and options.eaacd_shadow == "reencode":
+        if options.declaration.shadow_of(options) == "reencode":
             first = min(max(1, options.score_from), prompt_len) if scored else prompt_len
-            self._check_reencode(first, prompt_len + new_tokens - 1, n)
+            self._check_reencode(options, first, prompt_len + new_tokens - 1, n)
         return options
 
     def check_beam_search(self, xargs: Xargs) -> None:
         options = self.server.for_request(xargs)
-        if options.decoding != "plain" or options.cutoff:
+        if options.decoding != PLAIN or options.cutoff:
             raise UserError(
                 f"use_beam_search needs decoding=plain and no plausibility, not {options.decoding}."
             )
@@ -69,23 +71,22 @@ class Admission:
         return trace_id if isinstance(trace_id, str) and trace_id in self.open_traces else None
 
     def cache_salt(self, options: Options, salt: str | None) -> str | None:
-        """A cached block holds a second KV cache only if the same weak model filled it."""
-        weak_model = {"cd": "cd", "scmoe": f"scmoe-{options.scmoe_rank}"}.get(options.decoding)
+        weak_model = options.declaration.cache_salt(options)
         return salt if weak_model is None else f"{self._salt}:{weak_model}:{salt or ''}"
 
-    def _check_reencode(self, shortest: int, longest: int, n: int) -> None:
+    def _check_reencode(self, options: Options, shortest: int, longest: int, n: int) -> None:
         """One sequence of each length from `shortest` to `longest` may be run again, `n` times."""
-        limits = self.server.startup
+        limits, key = self.server.startup, options.declaration.shadow
         if longest > limits.max_reencode_len:
             raise UserError(
-                f"eaacd_shadow=reencode would run a sequence of {longest:,} tokens again, over "
-                f"max_reencode_len ({limits.max_reencode_len:,}); use eaacd_shadow=query, or lower "
+                f"{key}=reencode would run a sequence of {longest:,} tokens again, over "
+                f"max_reencode_len ({limits.max_reencode_len:,}); use {key}=query, or lower "
                 "max_tokens."
             )
         tokens = n * (shortest + longest) * (longest - shortest + 1) // 2
         if tokens > limits.max_reencode_tokens:
             raise UserError(
-                f"eaacd_shadow=reencode would run up to {tokens:,} tokens again, over "
-                f"max_reencode_tokens ({limits.max_reencode_tokens:,}); use eaacd_shadow=query, "
+                f"{key}=reencode would run up to {tokens:,} tokens again, over "
+                f"max_reencode_tokens ({limits.max_reencode_tokens:,}); use {key}=query, "
                 "lower max_tokens, or set score_from."
             )

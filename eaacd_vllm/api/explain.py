@@ -8,9 +8,9 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
+from eaacd_vllm.api import serving
 from eaacd_vllm.api.admission import TRACE_KEY, Admission
-from eaacd_vllm.engine import serving
-from eaacd_vllm.engine.serving import BadRequest
+from eaacd_vllm.api.serving import BadRequest
 
 
 async def explain(body: dict[str, Any], request: Request, admission: Admission) -> Response | None:

@@ -8,21 +8,13 @@ from typing import Any
 from prometheus_client import Counter
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from eaacd_vllm.engine.serving import Engine
+from eaacd_vllm.api.serving import Engine
+from eaacd_vllm.messages import COUNTERS
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
 _PATIENCE_SECONDS = 2.0  # a busy engine answers between steps; a late answer counts next time
-_HELP = {
-    "requests": "Requests, counting each prompt.",
-    "tokens": "Generated tokens.",
-    "changed_tokens": "Generated tokens whose top choice is not the plain one.",
-    "lambda": "Sum of lambda, the normalised entropy, over generated tokens.",
-    "masked_tokens": "Context positions masked, summed over generated tokens.",
-    "masked_rows": "Generated tokens whose mask was not empty.",
-    "entropy_tokens": "Generated tokens that needed the per-expert entropies.",
-    "shadow_tokens": "Tokens run through a second forward pass.",
-}
+_HELP = {"requests": "Requests, counting each prompt.", **COUNTERS}
 
 
 class Metrics:

@@ -11,7 +11,7 @@ from fastapi.routing import APIRoute
 
 from eaacd_vllm.api.explain import explain
 from eaacd_vllm.api.metrics import Metrics, RefreshOnScrape
-from eaacd_vllm.engine.serving import BadRequest, require_json
+from eaacd_vllm.api.serving import BadRequest, require_json
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.options import our_keys, parse_options
 

@@ -10,7 +10,6 @@ from vllm.utils import torch_utils
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from eaacd_vllm.engine import plan
-from eaacd_vllm.engine.config import model_shape
 from eaacd_vllm.engine.counts import Counts, row_counts
 from eaacd_vllm.engine.graphs import Graphs, Result
 from eaacd_vllm.engine.model import TappedModel
@@ -20,6 +19,7 @@ from eaacd_vllm.engine.traces import PendingEntry
 from eaacd_vllm.engine.weak import WEAK_MODELS, WeakPass
 from eaacd_vllm.methods import offered_methods
 from eaacd_vllm.methods.base import plausible
+from eaacd_vllm.models import model_shape
 from eaacd_vllm.options import ServerOptions
 
 

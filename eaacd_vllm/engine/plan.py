@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from eaacd_vllm.engine.config import Admitted
 from eaacd_vllm.engine.graphs import Call
+from eaacd_vllm.messages import Admitted
 from eaacd_vllm.methods.base import Method
 from eaacd_vllm.options import Options
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from eaacd_vllm.engine import plan, warmup
-from eaacd_vllm.engine.config import Admitted, server_options
 from eaacd_vllm.engine.decoder import Decoder
 from eaacd_vllm.engine.kv import Caches
 from eaacd_vllm.engine.plan import Request, Row
 from eaacd_vllm.engine.rows import Batch
 from eaacd_vllm.engine.traces import PendingEntry, Traces
+from eaacd_vllm.messages import Admitted, server_options
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner as Runner
@@ -31,7 +31,7 @@ class DecodingRunner(Runner):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        server = server_options(self.vllm_config)
+        server = server_options(self.vllm_config.additional_config)
         if server is None:
             raise RuntimeError("This worker class is selected by --decoding, not by --worker-cls.")
         with warmup.measure_memory(self) as self.decoding_memory, torch.inference_mode():

@@ -13,13 +13,13 @@ import psutil
 import torch
 
 from eaacd_vllm.engine import plan
-from eaacd_vllm.engine.config import Admitted
 from eaacd_vllm.engine.decoder import Decoder
 from eaacd_vllm.engine.kv import BlankCaches, Caches, check_layout
 from eaacd_vllm.engine.plan import Request, Span
 from eaacd_vllm.engine.rows import Batch
 from eaacd_vllm.engine.shadow import Reencoding, reencode
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.messages import Admitted
 
 
 @dataclass

@@ -15,10 +15,10 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from eaacd_kernels import masked_attention
-from eaacd_vllm.engine.amateur import load_amateur
 from eaacd_vllm.engine.kv import Caches, check_attention
 from eaacd_vllm.engine.model import TappedModel, forward, uncompiled
 from eaacd_vllm.engine.taps import SidePass, attention_layers, divert_attention
+from eaacd_vllm.models.amateur import load_amateur
 from eaacd_vllm.options import ServerOptions
 
 
@@ -71,7 +71,7 @@ def _weak_routing(model: TappedModel, server: ServerOptions) -> WeakModel:
 
 def _amateur(model: TappedModel, server: ServerOptions) -> WeakModel:
     """CD's: a smaller model with the same tokenizer."""
-    module, config = load_amateur(model.config, str(server.startup.cd_amateur))
+    module, config = load_amateur(model.config, "cd_amateur", str(server.startup.cd_amateur))
     for layer in attention_layers(module):
         check_attention(layer)
         divert_attention(layer)

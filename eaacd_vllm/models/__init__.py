@@ -1,6 +1,14 @@
 """The model families, and the one interface to their last layer (`final_layer.py`)."""
 
+import os
+import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
+    from eaacd_vllm.methods.base import Shape
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,24 @@ FAMILIES = {
     "OlmoeForCausalLM": Family("OLMoE"),
     "DeepseekForCausalLM": Family("DeepSeek-MoE"),
 }
+
+
+def checkpoint_name(model: "ModelConfig") -> str:
+    """The same however it was given: offline, vLLM replaces a hub name by its cache folder."""
+    if cached := re.search(r"models--([^/]+)/snapshots/\w+/?$", model.model):
+        return cached[1].replace("--", "/")
+    return os.path.abspath(model.model) if os.path.isdir(model.model) else model.model
+
+
+def model_shape(model: "ModelConfig") -> "Shape":
+    from eaacd_vllm.methods.base import Shape  # every vLLM process imports this module
+
+    return Shape(
+        layers=model.get_total_num_hidden_layers(),
+        experts=model.get_num_experts(),
+        top_k=model.hf_text_config.num_experts_per_tok,
+        tied_embeddings=bool(getattr(model.hf_text_config, "tie_word_embeddings", False)),
+    )
 
 
 def register_models() -> None:

@@ -1,4 +1,4 @@
-"""The parts of vLLM's OpenAI server that our routes use, so that `api/` imports no vLLM."""
+"""The parts of vLLM's OpenAI server that our routes use."""
 
 from typing import Any
 

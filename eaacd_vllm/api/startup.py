@@ -7,11 +7,11 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from eaacd_vllm.engine.amateur import check_amateur
-from eaacd_vllm.engine.config import with_server_options
-from eaacd_vllm.engine.frontend import new_admission
+from eaacd_vllm.api.frontend import new_admission
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.messages import with_server_options
 from eaacd_vllm.models import FAMILIES
+from eaacd_vllm.models.amateur import check_amateur
 from eaacd_vllm.options import ServerOptions
 
 _WORKERS = {
@@ -58,8 +58,8 @@ def configure(args: Any, server: ServerOptions, create: Callable[[], VllmConfig]
         raise UserError(f"--decoding does not support {problem}.")
 
     new_admission(config)  # checks the defaults and the risk model
-    if server.startup.cd_amateur is not None:
-        check_amateur(config.model_config, server.startup.cd_amateur)
+    for key in (method.amateur for method in server.declarations if method.amateur):
+        check_amateur(config.model_config, key, getattr(server.startup, key))
     config.parallel_config.worker_cls = _WORKERS[config.parallel_config.worker_cls]
     return config
 

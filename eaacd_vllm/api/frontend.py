@@ -13,8 +13,10 @@ from vllm.v1.engine import logprobs
 from vllm.v1.engine.input_processor import InputProcessor
 
 from eaacd_vllm.api.admission import Admission, refuse_our_methods
-from eaacd_vllm.engine.config import Admitted, checkpoint_name, model_shape, server_options
+from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.messages import Admitted, server_options
+from eaacd_vllm.models import checkpoint_name, model_shape
 
 _ADMISSION = "_eaacd_admission"
 _BEAM_XARGS = "eaacd_xargs"
@@ -46,7 +48,7 @@ def admission_of(processor: InputProcessor) -> Admission | None:
 
 
 def new_admission(config: VllmConfig) -> Admission | None:
-    if (server := server_options(config)) is None:
+    if (server := server_options(config.additional_config)) is None:
         return None
     return Admission(server, model_shape(config.model_config), checkpoint_name(config.model_config))
 
@@ -112,7 +114,7 @@ def hook_requests() -> None:
         if (admission := new_admission(config)) is not None:
             with _as_bad_request():
                 admission.check_beam_search(getattr(self, _BEAM_XARGS, None))
-            step.extra_args = {"decoding": "plain"}
+            step.extra_args = {"decoding": PLAIN}
         configure(self, step, config)
 
     @wrap(logprobs.LogprobsProcessor, "from_new_request")

@@ -1,4 +1,4 @@
-"""Checks and loads the amateur model of contrastive decoding."""
+"""Checks and loads an amateur: a smaller model, `name`, given by the start-up option `key`."""
 
 import copy
 
@@ -9,7 +9,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from eaacd_vllm.errors import UserError
 
 
-def amateur_config(main: ModelConfig, name: str) -> ModelConfig:
+def amateur_config(main: ModelConfig, key: str, name: str) -> ModelConfig:
     try:
         return ModelConfig(
             model=name,
@@ -20,18 +20,18 @@ def amateur_config(main: ModelConfig, name: str) -> ModelConfig:
         )
     except (OSError, ValueError) as error:
         reason = " ".join(str(error).split())[:300]
-        raise UserError(f"cd_amateur {name} cannot be loaded: {reason}") from None
+        raise UserError(f"{key} {name} cannot be loaded: {reason}") from None
 
 
-def check_amateur(main: ModelConfig, name: str) -> None:
-    amateur = amateur_config(main, name)
+def check_amateur(main: ModelConfig, key: str, name: str) -> None:
+    amateur = amateur_config(main, key, name)
     same = amateur.get_vocab_size() == main.get_vocab_size()
     if same and not main.skip_tokenizer_init:
         ours, theirs = (cached_tokenizer_from_config(model) for model in (main, amateur))
         same = ours.get_vocab() == theirs.get_vocab()
     if not same:
         raise UserError(
-            f"cd_amateur {name} has another vocabulary than {main.model}; "
+            f"{key} {name} has another vocabulary than {main.model}; "
             "choose a model with the same tokenizer and vocab_size."
         )
     if (
@@ -40,20 +40,20 @@ def check_amateur(main: ModelConfig, name: str) -> None:
         or amateur.is_attention_free
         or amateur.is_multimodal_model
     ):
-        raise UserError(f"cd_amateur must be a text model with ordinary attention, unlike {name}.")
+        raise UserError(f"{key} must be a text model with ordinary attention, unlike {name}.")
     if amateur.max_model_len < main.max_model_len:
         raise UserError(
-            f"cd_amateur {name} has a shorter context than the model; "
+            f"{key} {name} has a shorter context than the model; "
             f"pass --max-model-len {amateur.max_model_len}."
         )
 
 
-def load_amateur(main: VllmConfig, name: str) -> tuple[nn.Module, VllmConfig]:
+def load_amateur(main: VllmConfig, key: str, name: str) -> tuple[nn.Module, VllmConfig]:
     """With a registry of layers to itself, since their names may be the main model's."""
     from vllm.model_executor.model_loader import get_model
 
     config = copy.copy(main)
-    config.model_config = model = amateur_config(main.model_config, name)
+    config.model_config = model = amateur_config(main.model_config, key, name)
     config.quant_config = VllmConfig.get_quantization_config(model, main.load_config)
     config.cache_config = copy.copy(main.cache_config)
     # As vLLM has it: a model that mixes kinds of layer gives each one its own window.

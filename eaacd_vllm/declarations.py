@@ -1,0 +1,171 @@
+"""What each method offers and needs; all else follows from this. Imports neither vLLM nor PyTorch.
+
+Another package adds a method by naming its `Declaration` in the entry point group `ENTRY_POINTS`.
+"""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from eaacd_vllm.errors import UserError
+
+ENTRY_POINTS = "eaacd_vllm.methods"
+PLAIN = "plain"  # stock vLLM
+MOST_GROUPS = 64
+# Options meet float32 tensors, where a larger factor could overflow the logits.
+_LARGE = 1e6
+
+
+class OptionSet(BaseModel):
+    """Some options. Each needs a default, bounds, and a description that ends "KEY must be ..."."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, bool) else value  # else True would pass as 1
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str
+    implementation: str  # "module:class", of a `methods.base.Method`
+    options: type[OptionSet] | None = None  # each key begins with the name and "_"
+    cutoff: float = 0.0  # the default `plausibility`
+    grid: tuple[str, ...] = ()  # what `eaacd tune` tries by default, such as "eaacd:beta=2"
+    traced: Mapping[str, Any] = field(default_factory=dict)  # options that a trace overrides
+
+    # What it may ask of its `Rows`, besides the residual layers that its class lists.
+    experts: bool = False
+    attention: bool = False
+    shadow: str | None = None  # the option that holds query, reencode or none
+    weak_rank: str | None = None  # the option that ranks the one expert of a weak routing
+    amateur: str | None = None  # the start-up option that names a second model
+
+    def __post_init__(self) -> None:
+        if strays := [key for key in self.keys if not key.startswith(f"{self.name}_")]:
+            raise UserError(f"The option {strays[0]} must begin with {self.name}_.")
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(self.options.model_fields) if self.options else ()
+
+    @property
+    def has_weak_model(self) -> bool:
+        return bool(self.weak_rank or self.amateur)
+
+    def shadow_of(self, options: OptionSet) -> str:
+        return getattr(options, self.shadow) if self.shadow else "none"
+
+    def rank_of(self, options: OptionSet) -> int:
+        return getattr(options, self.weak_rank) if self.weak_rank else 0
+
+    def cache_salt(self, options: OptionSet) -> str | None:
+        """A cached block holds a second KV cache only if the same weak model filled it."""
+        return f"{self.name}-{self.rank_of(options)}" if self.has_weak_model else None
+
+
+class _Eaacd(OptionSet):
+    eaacd_shadow: Literal["query", "reencode", "none"] = Field(
+        default="query", description="query, reencode or none"
+    )
+    eaacd_groups: int = Field(
+        default=3, ge=2, le=MOST_GROUPS, description="a whole number from 2 to max_groups"
+    )
+    eaacd_beta: float = Field(
+        default=3.0, gt=0, le=_LARGE, description="a number above 0, at most 1e6"
+    )
+    eaacd_threshold: float | None = Field(
+        default=None, ge=0, le=1, description="a number from 0 to 1"
+    )
+    eaacd_gates: Literal["group", "raw"] = Field(default="group", description="group or raw")
+    eaacd_experts: Literal["all", "routed"] = Field(default="all", description="all or routed")
+    eaacd_reliability: Literal["full", "confidence", "consistency", "router"] = Field(
+        default="full", description="full, confidence, consistency or router"
+    )
+    eaacd_entropies: Literal["needed", "always"] = Field(
+        default="needed", description="needed or always"
+    )
+
+
+class _Cd(OptionSet):
+    cd_temperature: float = Field(
+        default=0.5, ge=1e-3, le=_LARGE, description="a number from 0.001 to 1e6"
+    )
+
+
+class _Dola(OptionSet):
+    dola_layers: Literal["low", "high"] = Field(default="low", description="low or high")
+
+
+class _End(OptionSet):
+    end_lambda: float = Field(default=1.0, ge=0, le=_LARGE, description="a number from 0 to 1e6")
+
+
+class _Scmoe(OptionSet):
+    scmoe_beta: float = Field(default=0.5, ge=0, le=_LARGE, description="a number from 0 to 1e6")
+    scmoe_rank: int = Field(
+        default=2, ge=1, le=2**16, description="a whole number from 1 to the number of experts"
+    )
+
+
+BUILT_IN = (
+    Declaration(PLAIN, "eaacd_vllm.methods.plain:Plain"),
+    Declaration("temper", "eaacd_vllm.methods.plain:Temper", grid=("temper",)),
+    Declaration(
+        "eaacd",
+        "eaacd_vllm.methods.eaacd:Eaacd",
+        _Eaacd,
+        grid=(*(f"eaacd:beta={beta}" for beta in (1, 2, 3, 5)), "eaacd:shadow=none"),
+        traced={"eaacd_entropies": "always"},  # a trace reports T_j itself, not just the winner
+        experts=True,
+        attention=True,
+        shadow="eaacd_shadow",
+    ),
+    Declaration(
+        "cd",
+        "eaacd_vllm.methods.cd:ContrastiveDecoding",
+        _Cd,
+        cutoff=0.1,
+        grid=("cd:temperature=0.5", "cd:temperature=1"),
+        amateur="cd_amateur",
+    ),
+    Declaration(
+        "dola",
+        "eaacd_vllm.methods.dola:Dola",
+        _Dola,
+        cutoff=0.1,
+        grid=("dola:layers=low", "dola:layers=high"),
+    ),
+    Declaration(
+        "end",
+        "eaacd_vllm.methods.end:End",
+        _End,
+        cutoff=0.01,
+        grid=("end:lambda=0.5", "end:lambda=1"),
+    ),
+    Declaration(
+        "scmoe",
+        "eaacd_vllm.methods.scmoe:Scmoe",
+        _Scmoe,
+        cutoff=0.1,
+        grid=("scmoe:beta=0.1", "scmoe:beta=0.5"),
+        weak_rank="scmoe_rank",
+    ),
+)
+
+
+@functools.cache
+def declarations() -> dict[str, Declaration]:
+    """Every installed method, by name."""
+    found = {declared.name: declared for declared in BUILT_IN}
+    for entry in entry_points(group=ENTRY_POINTS):
+        declared = entry.load()
+        if found.setdefault(declared.name, declared) is not declared:
+            raise UserError(f"{entry.value} declares {declared.name}, which is already a method.")
+    return found
