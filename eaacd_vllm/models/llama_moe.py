@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.models.llama import LlamaAttention, LlamaDecoderLayer, LlamaForCausalLM
 from vllm.model_executor.models.utils import extract_layer_index
 
@@ -30,19 +29,12 @@ def fused_size(config: LlamaMoEConfig, layer: int, ranks: int) -> int:
 
 
 class LlamaMoERouter(nn.Module):
-    """Linear, tanh, linear; or a single linear layer. Returns (logits, None) as vLLM's gates do."""
-
-    def __init__(self, config: LlamaMoEConfig, prefix: str) -> None:
+    def __init__(self, config: LlamaMoEConfig) -> None:
         super().__init__()
-        size, experts = config.hidden_size, config.num_experts
-        self.first = ReplicatedLinear(size, experts, bias=False, prefix=f"{prefix}.first")
-        self.second = None
-        if config.gate_network == "mlp":
-            self.second = ReplicatedLinear(experts, experts, bias=False, prefix=f"{prefix}.second")
+        self.gate_network = config.build_router()
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
-        logits, _ = self.first(x)
-        return (logits, None) if self.second is None else self.second(logits.tanh())
+        return self.gate_network(x), None  # as vLLM's gates do, whose second value is a bias
 
 
 class LlamaMoEBlock(nn.Module):
@@ -51,7 +43,7 @@ class LlamaMoEBlock(nn.Module):
         layer = extract_layer_index(prefix)
         ranks = vllm_config.parallel_config.tensor_parallel_size
         self.score_scale = config.score_scale(layer)
-        self.gate = LlamaMoERouter(config, f"{prefix}.gate")
+        self.gate = LlamaMoERouter(config)
         self.experts = FusedMoEFactory(
             num_experts=config.num_experts,
             top_k=config.num_selects,
@@ -121,7 +113,6 @@ class LlamaMoEForCausalLM(LlamaForCausalLM):
                 else:
                     weight = F.pad(weight, (0, 0, 0, size - weight.shape[0]))
                 name = f"{block}.experts.{expert}.{_EXPERT_PARTS[part]}.weight"
-            name = re.sub(r"gate_network(\.0)?\.weight", "first.weight", name)
-            yield name.replace("gate_network.2", "second"), weight
+            yield name, weight
         if missing:  # vLLM would serve with whatever memory these were given
             raise UserError(f"The checkpoint lacks {min(missing)} ({len(missing)} tensors in all).")

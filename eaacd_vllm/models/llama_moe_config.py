@@ -1,7 +1,8 @@
-"""LLaMA-MoE's configuration, so that its checkpoints load without their remote code."""
+"""LLaMA-MoE's configuration, so that the server and the studies need no remote code."""
 
 from typing import Any
 
+from torch import nn
 from transformers import LlamaConfig
 
 from eaacd_vllm.errors import UserError
@@ -43,6 +44,14 @@ class LlamaMoEConfig(LlamaConfig):
     def score_scale(self, layer: int) -> float:
         scale = self.score_scale_factor
         return float(scale[layer] if isinstance(scale, list) else scale)
+
+    def build_router(self) -> nn.Module:
+        """The checkpoint's `gate_network`: linear, tanh, linear; or a single linear layer."""
+        count = self.num_experts
+        first = nn.Linear(self.hidden_size, count, bias=False)
+        if self.gate_network == "linear":
+            return first
+        return nn.Sequential(first, nn.Tanh(), nn.Linear(count, count, bias=False))
 
     def moe_tensor_names(self) -> set[str]:
         """What a checkpoint must hold for the MoE blocks."""

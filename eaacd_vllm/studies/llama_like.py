@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
-from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.models.llama_moe_config import LlamaMoEConfig
 
 Routed = tuple[Tensor, Tensor, Tensor]  # logits [T, K], weights [T, k], experts [T, k]
 
@@ -38,39 +38,30 @@ def _mix(x: Tensor, gate: nn.Module, run_expert: Callable[[int, Tensor], Tensor]
 
 
 class _LlamaMoeGate(nn.Module):
-    def __init__(self, config: Any, layer: int) -> None:
+    def __init__(self, config: LlamaMoEConfig, layer: int) -> None:
         super().__init__()
-        count = config.num_experts
-        self.gate_network: nn.Module = nn.Linear(config.hidden_size, count, bias=False)
-        if getattr(config, "gate_network", "mlp") == "mlp":
-            second = nn.Linear(count, count, bias=False)
-            self.gate_network = nn.Sequential(self.gate_network, nn.Tanh(), second)
-        scale = config.score_scale_factor
-        self.scale = scale[layer] if isinstance(scale, list) else scale
-        self.top_k = config.num_selects
+        self.gate_network = config.build_router()
+        self.top_k, self.scale = config.num_selects, config.score_scale(layer)
 
     def forward(self, x: Tensor) -> Routed:
         return _route(self.gate_network(x), self.top_k, True, self.scale)
 
 
 class _LlamaMoeExperts(nn.Module):
-    def __init__(self, config: Any, layer: int) -> None:
+    def __init__(self, config: LlamaMoEConfig, layer: int) -> None:
         super().__init__()
-        count, width = config.num_experts, config.hidden_size
-        by_layer = getattr(config, "size_experts", None)
-        sizes = by_layer[layer] if by_layer else [config.intermediate_size // count] * count
+        sizes, width = config.expert_sizes(layer), config.hidden_size
         self.weight_gate = nn.ParameterList(torch.empty(size, width) for size in sizes)
         self.weight_up = nn.ParameterList(torch.empty(size, width) for size in sizes)
         self.weight_down = nn.ParameterList(torch.empty(width, size) for size in sizes)
-        self.act = ACT2FN[config.hidden_act]
 
     def forward(self, expert: int, x: Tensor) -> Tensor:
         gate, up = F.linear(x, self.weight_gate[expert]), F.linear(x, self.weight_up[expert])
-        return F.linear(self.act(gate) * up, self.weight_down[expert])
+        return F.linear(F.silu(gate) * up, self.weight_down[expert])
 
 
 class _LlamaMoeBlock(nn.Module):
-    def __init__(self, config: Any, layer: int) -> None:
+    def __init__(self, config: LlamaMoEConfig, layer: int) -> None:
         super().__init__()
         self.gate = _LlamaMoeGate(config, layer)
         self.calculator = nn.ModuleDict({"experts": _LlamaMoeExperts(config, layer)})
@@ -108,26 +99,12 @@ class _DeepseekBlock(nn.Module):
         return mixed if self.shared_experts is None else mixed + self.shared_experts(x)
 
 
-class LlamaLike(LlamaForCausalLM):
-    assumes: dict[str, Any] = {}  # the settings that these classes implement one value of
-
-    @classmethod
-    def config_from(cls, settings: dict[str, Any]) -> Any:
-        for key, value in cls.assumes.items():
-            if settings.get(key, value) != value:
-                raise UserError(f"The studies support {key}={value!r}, not {settings[key]!r}.")
-        foreign = ("model_type", "architectures", "auto_map")
-        return LlamaConfig.from_dict({k: v for k, v in settings.items() if k not in foreign})
+def _own(settings: dict[str, Any]) -> dict[str, Any]:
+    foreign = ("model_type", "architectures", "auto_map")
+    return {key: value for key, value in settings.items() if key not in foreign}
 
 
-class LlamaMoe(LlamaLike):
-    assumes = {
-        "gate_type": "TopKBalancedNoisyGate",
-        "calculator_type": "UniversalCalculator",
-        "gate_use_softmax": True,
-        "multiply_gate_scores": True,
-        "add_weight_norm": False,
-    }
+class LlamaMoe(LlamaForCausalLM):
     _keys_to_ignore_on_load_unexpected = [r"\.weight_noise\."]  # used in training only
 
     def __init__(self, config: Any) -> None:
@@ -135,9 +112,15 @@ class LlamaMoe(LlamaLike):
         for index, layer in enumerate(self.model.layers):
             layer.mlp = _LlamaMoeBlock(config, index)
 
+    @staticmethod
+    def config_from(settings: dict[str, Any]) -> Any:
+        config = LlamaMoEConfig.from_dict(_own(settings))
+        config.check_supported()
+        return config
 
-class DeepseekMoe(LlamaLike):
-    assumes = {
+
+class DeepseekMoe(LlamaForCausalLM):
+    assumes = {  # the settings that this class implements one value of
         "scoring_func": "softmax",
         "topk_method": "greedy",
         "qk_nope_head_dim": 0,  # no MLA
@@ -150,3 +133,10 @@ class DeepseekMoe(LlamaLike):
             sparse = index % getattr(config, "moe_layer_freq", 1) == 0
             if sparse and index >= config.first_k_dense_replace:
                 layer.mlp = _DeepseekBlock(config)
+
+    @classmethod
+    def config_from(cls, settings: dict[str, Any]) -> Any:
+        for key, value in cls.assumes.items():
+            if settings.get(key, value) != value:
+                raise UserError(f"The studies support {key}={value!r}, not {settings[key]!r}.")
+        return LlamaConfig.from_dict(_own(settings))

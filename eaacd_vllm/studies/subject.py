@@ -13,11 +13,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods.base import Experts
 from eaacd_vllm.methods.head import Head
-from eaacd_vllm.studies.llama_like import DeepseekMoe, LlamaLike, LlamaMoe
+from eaacd_vllm.studies.llama_like import DeepseekMoe, LlamaMoe
 
 
 @dataclass(frozen=True)
-class Family:
+class Anatomy:
     """Where a decoder layer keeps its MoE block, and the block its router.
 
     Every router returns (logits [T, K], weights [T, k], chosen experts [T, k]).
@@ -25,35 +25,35 @@ class Family:
 
     block: str = "mlp"
     router: str = "gate"
-    own_class: type[LlamaLike] | None = None  # where transformers has none
+    own_class: type[DeepseekMoe | LlamaMoe] | None = None  # where transformers has none
 
 
-FAMILIES = {
-    "granitemoe": Family(block="block_sparse_moe", router="router"),
-    "qwen2_moe": Family(),
-    "qwen3_moe": Family(),
-    "mixtral": Family(),
-    "olmoe": Family(),
-    "deepseek": Family(own_class=DeepseekMoe),
-    "deepseek_v2": Family(own_class=DeepseekMoe),  # transformers' class is for MLA only
-    "llama_moe": Family(own_class=LlamaMoe),
+ANATOMIES = {
+    "granitemoe": Anatomy(block="block_sparse_moe", router="router"),
+    "qwen2_moe": Anatomy(),
+    "qwen3_moe": Anatomy(),
+    "mixtral": Anatomy(),
+    "olmoe": Anatomy(),
+    "deepseek": Anatomy(own_class=DeepseekMoe),
+    "deepseek_v2": Anatomy(own_class=DeepseekMoe),  # transformers' class is for MLA only
+    "llama_moe": Anatomy(own_class=LlamaMoe),
 }
 
 
 class Subject:
-    def __init__(self, model: Any, tokenizer: Any, family: Family) -> None:
+    def __init__(self, model: Any, tokenizer: Any, anatomy: Anatomy) -> None:
         self.model = model.eval().requires_grad_(False)
         self.tokenizer = tokenizer
         self.layers: list[Any] = list(model.model.layers)
         self.norm: nn.Module = model.model.norm
         self.head = Head(model.lm_head.weight, 1 / getattr(model.config, "logits_scaling", 1))
-        blocks = [getattr(layer, family.block) for layer in self.layers]
+        blocks = [getattr(layer, anatomy.block) for layer in self.layers]
         self.last_block: nn.Module = blocks[-1]
         # Keyed by layer number, from 1. Some models keep a few dense layers, which have no router.
         self.routers: dict[int, nn.Module] = {
-            number: getattr(block, family.router)
+            number: getattr(block, anatomy.router)
             for number, block in enumerate(blocks, 1)
-            if hasattr(block, family.router)
+            if hasattr(block, anatomy.router)
         }
         if len(blocks) not in self.routers:
             raise UserError("The model's last layer is dense; the studies need experts there.")
@@ -98,8 +98,8 @@ def load(name: str, dtype: str = "auto", device: str = "cpu") -> Subject:
         raise UserError(f"Cannot use --device {device}: {_first_line(error)}") from None
     with _loading(f"the config of {name}"):
         settings, _ = PreTrainedConfig.get_config_dict(name)
-    family = _family(name, settings)
-    own = family.own_class
+    anatomy = _anatomy(name, settings)
+    own = anatomy.own_class
     config = own.config_from(settings) if own else AutoConfig.from_pretrained(name)
     with _loading(f"the tokenizer of {name}"):
         tokenizer = AutoTokenizer.from_pretrained(
@@ -113,16 +113,16 @@ def load(name: str, dtype: str = "auto", device: str = "cpu") -> Subject:
         )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise UserError(f"{name} lacks {len(missing)} of its tensors, such as {missing[0]}.")
-    return Subject(model.to(device), tokenizer, family)
+    return Subject(model.to(device), tokenizer, anatomy)
 
 
-def _family(name: str, settings: dict[str, Any]) -> Family:
+def _anatomy(name: str, settings: dict[str, Any]) -> Anatomy:
     kind = settings.get("model_type")
     if kind is None:
         raise UserError(f"{name} has no config.json that names a model_type.")
-    if kind not in FAMILIES:
-        raise UserError(f"{name} is a {kind} model; the studies take {', '.join(FAMILIES)}.")
-    return FAMILIES[kind]
+    if kind not in ANATOMIES:
+        raise UserError(f"{name} is a {kind} model; the studies take {', '.join(ANATOMIES)}.")
+    return ANATOMIES[kind]
 
 
 @contextmanager
