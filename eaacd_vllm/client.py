@@ -1,16 +1,23 @@
 """A small HTTP client of a running server, for the `eaacd` commands."""
 
 import argparse
+import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-import httpx
+import requests
+from requests.adapters import HTTPAdapter, Retry
 
 from eaacd_vllm.errors import UserError
 
 Json = dict[str, Any]
+
+# Every route that we call is safe to repeat, and proxies drop connections at will.
+_RETRIES = Retry(
+    3, allowed_methods=None, status_forcelist=(502, 503), backoff_factor=0.2, raise_on_status=False
+)
 
 
 def add_server_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +32,10 @@ def printable(text: str) -> str:
     return "".join(
         c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text
     )
+
+
+def _root(error: BaseException) -> BaseException:
+    return _root(error.__context__) if error.__context__ else error
 
 
 class ServerError(UserError):
@@ -54,17 +65,13 @@ class Client:
         key = (key or "").strip()
         if not (key.isascii() and key.isprintable()):
             raise UserError("The API key holds characters that cannot be sent in a header.")
-        try:
-            self._http = httpx.Client(
-                base_url=self.url,
-                headers={"Authorization": f"Bearer {key}"} if key else {},
-                # A loaded server may queue a request for any length of time.
-                timeout=httpx.Timeout(None, connect=10),
-                # Drop idle connections before vLLM does (5 s), or a request may meet a closed one.
-                limits=httpx.Limits(max_connections=None, keepalive_expiry=1),
-            )
-        except httpx.InvalidURL as error:
-            raise UserError(f"{url!r} is not a URL: {error}.") from None
+        self._http = requests.Session()
+        self._http.headers["Content-Type"] = "application/json"
+        if key:
+            self._http.headers["Authorization"] = f"Bearer {key}"
+        adapter = HTTPAdapter(pool_maxsize=1024, max_retries=_RETRIES)
+        for scheme in ("http://", "https://"):
+            self._http.mount(scheme, adapter)
 
     def __enter__(self) -> Self:
         return self
@@ -82,7 +89,7 @@ class Client:
         try:
             offer = self.request("GET", "/v1/decoding")
         except ServerError as error:
-            if error.status != httpx.codes.NOT_FOUND:
+            if error.status != requests.codes.not_found:
                 raise
             return ServerInfo(name, card["root"], length, ["plain"], {})
         return ServerInfo(name, offer["model"], length, offer["methods"], offer["defaults"])
@@ -115,28 +122,29 @@ class Client:
 
     def request(self, verb: str, path: str, body: Json | None = None) -> Json:
         try:
-            try:
-                response = self._http.request(verb, path, json=body)
-            except (httpx.RemoteProtocolError, httpx.ReadError):
-                # Every route here is safe to repeat, and proxies close connections at will.
-                response = self._http.request(verb, path, json=body)
-        except httpx.HTTPError as error:
-            cause = str(error) or type(error).__name__
-            raise UserError(f"No answer from {self.url} ({cause}). Is the server up?") from None
+            data = None if body is None else json.dumps(body, ensure_ascii=False).encode()
+            # A loaded server may queue a request for any length of time.
+            response = self._http.request(verb, self.url + path, data=data, timeout=(10, None))
+        except requests.exceptions.InvalidURL as error:
+            raise UserError(f"{self.url!r} is not a URL: {error}.") from None
+        except requests.RequestException as error:
+            raise UserError(
+                f"No answer from {self.url} ({_root(error)}). Is the server up?"
+            ) from None
         except UnicodeEncodeError:
             raise UserError("The text to send is not valid Unicode.") from None
-        if not response.is_success:
+        if not response.ok:
             raise ServerError(self._complaint(response, path), response.status_code)
         try:
             return response.json()
         except ValueError:
             raise UserError(f"{self.url} does not look like a vLLM server.") from None
 
-    def _complaint(self, response: httpx.Response, path: str) -> str:
-        if response.status_code == httpx.codes.UNAUTHORIZED:
+    def _complaint(self, response: requests.Response, path: str) -> str:
+        if response.status_code == requests.codes.unauthorized:
             return f"{self.url} wants a valid API key: pass --api-key or set VLLM_API_KEY."
         try:
             cause = response.json()["error"]["message"]
         except (ValueError, LookupError, TypeError):
-            cause = response.reason_phrase
+            cause = response.reason
         return f"{self.url}{path} answered {response.status_code}: {printable(str(cause))[:500]}"

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
-RESAMPLES = 2000
+from scipy.stats import bootstrap
 
 
 def interval(
@@ -16,13 +15,16 @@ def interval(
     The bootstrap is the basic one, reflected about the estimate. A distance between two noisy
     vectors is biased upwards, and a percentile interval would add that bias a second time.
     """
-    count = len(items)
     value = statistic(items.mean(0))
-    if count < 2:
+    if len(items) < 2:
         return {"value": value.tolist(), "low": None, "high": None}
-    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
-    resampled = [statistic(np.tensordot(draw / count, items, 1)) for draw in draws]
-    low, high = 2 * value - np.quantile(resampled, [0.975, 0.025], axis=0)
+    low, high = bootstrap(
+        (np.arange(len(items)),),
+        lambda drawn: statistic(items[drawn].mean(0)),
+        n_resamples=2000,
+        method="basic",
+        rng=0,
+    ).confidence_interval
     return {"value": value.tolist(), "low": low.tolist(), "high": high.tolist()}
 
 

@@ -1,3 +1,4 @@
+import itertools
 import json
 import socket
 import threading
@@ -29,11 +30,15 @@ def test_no_server():
 
 @pytest.fixture
 def gateway(client):
-    """The test server behind a proxy that wants a key and forwards only the list of models."""
+    """The test server behind a proxy that wants a key, forwards only the list of models, and
+    drops its first connection."""
+    connections = itertools.count()
     models = json.dumps(client.request("GET", "/v1/models")).encode()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            if not next(connections):
+                return
             known = 200 if self.path == "/v1/models" else 404
             self.send_response(known if self.headers["Authorization"] == "Bearer right" else 401)
             self.end_headers()
