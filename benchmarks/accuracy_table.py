@@ -3,11 +3,13 @@
 import sys
 from pathlib import Path
 
-from eaacd_vllm.evaluation.plots import plot_differences
-from eaacd_vllm.evaluation.results import MethodResult, Report, TaskResult, verdict
-from eaacd_vllm.evaluation.tasks import TASKS, Metric
+from tabulate import tabulate
 
-HEADINGS = ("Task", "n", "Method", "acc", "minus plain", "acc_norm", "minus plain")
+from eaacd_vllm.evaluation.data.tasks import TASKS, Metric
+from eaacd_vllm.evaluation.report.plots import plot_differences
+from eaacd_vllm.evaluation.report.results import MethodResult, Report, TaskResult, verdict
+
+HEADINGS = ("Task", "n", "Contender", "acc", "minus plain", "acc_norm", "minus plain")
 
 
 def metric_cells(method: MethodResult, metric: Metric) -> list[str]:
@@ -34,8 +36,7 @@ def main(output: Path) -> None:
     tasks.sort(key=lambda task: (list(TASKS).index(task.task), -task.n))
     header = [*HEADINGS, "Fixed / broken", "s/item"]
     rows = [row(task, method) for task in tasks for method in task.methods]
-    for cells in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(cells)} |")
+    print(tabulate(rows, header, tablefmt="github", disable_numparse=True))
     print(f"\n{verdict(tasks)}")
     plot_differences(tasks, reports[0].model, output / "results.png")
 

@@ -6,12 +6,12 @@ import sys
 from dataclasses import asdict
 from multiprocessing.pool import ThreadPool
 
+from eaacd_vllm.cli.arguments import at_least
 from eaacd_vllm.cli.prompt import read_prompt
 from eaacd_vllm.client import Client, add_server_arguments, printable
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation.arguments import at_least
-from eaacd_vllm.evaluation.endorsement import EndorseOptions, Endorser, parse_endorse_options
-from eaacd_vllm.evaluation.scoring import Prompts
+from eaacd_vllm.evaluation.run.endorsement import EndorseOptions, Endorser, parse_endorse_options
+from eaacd_vllm.evaluation.run.scoring import Prompts
 
 _CONCURRENCY = 64
 

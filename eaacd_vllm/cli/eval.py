@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
+from eaacd_vllm.cli import arguments
 from eaacd_vllm.client import Client, printable
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation import arguments
-from eaacd_vllm.evaluation.journal import Journal
-from eaacd_vllm.evaluation.methods import Method, parse_methods
-from eaacd_vllm.evaluation.tasks import PAPER_METHODS, PAPER_TASKS, TASKS, Task
+from eaacd_vllm.evaluation.data.tasks import PAPER_METHODS, PAPER_TASKS, TASKS, Task
+from eaacd_vllm.evaluation.run.contenders import Contender, parse_methods, split_list
+from eaacd_vllm.evaluation.run.journal import Journal
 from eaacd_vllm.risk import RiskModel
 
 DEFAULT_METHODS = ("plain", "temper", "eaacd")
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    names = arguments.split_list(args.task or list(PAPER_TASKS if args.preset else ["custom"]))
+    names = split_list(args.task or list(PAPER_TASKS if args.preset else ["custom"]))
     tasks = [arguments.configured_task(name, args) for name in names or ["custom"]]
     if len(tasks) > 1 and args.data and not args.data.is_dir():
         raise UserError(f"With several tasks, --data must be a folder, and {args.data} is not.")
@@ -47,12 +47,13 @@ def run(args: argparse.Namespace) -> None:
 def _evaluate(
     client: Client,
     tasks: list[Task],
-    methods: list[Method],
+    methods: list[Contender],
     risk: RiskModel | None,
     args: argparse.Namespace,
 ) -> None:
-    from eaacd_vllm.evaluation import dataset, display, results
-    from eaacd_vllm.evaluation.runner import Runner
+    from eaacd_vllm.evaluation.data import dataset
+    from eaacd_vllm.evaluation.report import display, results
+    from eaacd_vllm.evaluation.run.runner import Runner
 
     if absent := [method.label for method in methods if method.decoding not in client.info.methods]:
         display.warn(f"leaving out {', '.join(absent)}: not in the server's --decoding.")

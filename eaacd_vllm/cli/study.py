@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from eaacd_vllm.cli.arguments import at_least
 from eaacd_vllm.client import printable
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation.arguments import at_least
-from eaacd_vllm.evaluation.tasks import TASKS
+from eaacd_vllm.evaluation.data.tasks import TASKS
 from eaacd_vllm.options import Options
 
 if TYPE_CHECKING:
-    from eaacd_vllm.evaluation.dataset import Dataset
+    from eaacd_vllm.evaluation.data.dataset import Dataset
 
 RESULT_VERSION = 1
 _OPEN = ("nq_open", "custom")
@@ -119,7 +119,7 @@ def _check_writable(result: Path) -> None:
 
 
 def _load_data(args: argparse.Namespace) -> "Dataset":
-    from eaacd_vllm.evaluation import dataset
+    from eaacd_vllm.evaluation.data import dataset
 
     args.task = args.task or ("custom" if args.data and not args.data.is_dir() else args.usual_task)
     data = dataset.load(replace(TASKS[args.task], shots=0), args.data, args.limit, args.seed)

@@ -5,12 +5,12 @@ import json
 import shlex
 from pathlib import Path
 
+from eaacd_vllm.cli import arguments
 from eaacd_vllm.client import Client, printable
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation import arguments
-from eaacd_vllm.evaluation.journal import Journal
-from eaacd_vllm.evaluation.methods import parse_method, parse_methods
-from eaacd_vllm.evaluation.tasks import TASKS, Task
+from eaacd_vllm.evaluation.data.tasks import TASKS, Task
+from eaacd_vllm.evaluation.run.contenders import parse_method, parse_methods, split_list
+from eaacd_vllm.evaluation.run.journal import Journal
 
 DEFAULT_ERROR_RATE = 0.2
 
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     _check_output(args.output)
     if args.error_rate is not None and not (args.risk and 0 < args.error_rate < 1):
         raise UserError("--error-rate goes with --risk, and is a share between 0 and 1, like 0.2.")
-    specs = arguments.split_list(args.methods or [])
+    specs = split_list(args.methods or [])
     if any(parse_method(spec).endorse for spec in specs):
         raise UserError("endorse runs in a client, so no server file can hold it: use eaacd eval.")
     if args.risk and len(specs) > 1:
@@ -49,8 +49,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace) -> None:
-    from eaacd_vllm.evaluation import calibration, dataset, display, results, tuning
-    from eaacd_vllm.evaluation.runner import Runner
+    from eaacd_vllm.evaluation import calibration, tuning
+    from eaacd_vllm.evaluation.data import dataset
+    from eaacd_vllm.evaluation.report import display, results
+    from eaacd_vllm.evaluation.run.runner import Runner
 
     if args.risk:
         methods = [parse_method(specs[0] if specs else client.info.defaults["decoding"])]

@@ -12,10 +12,10 @@ from sklearn.preprocessing import StandardScaler
 
 from eaacd_vllm import risk
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation import results, stats
-from eaacd_vllm.evaluation.dataset import PUBLISHED, Dataset
-from eaacd_vllm.evaluation.methods import Method
-from eaacd_vllm.evaluation.runner import Runner
+from eaacd_vllm.evaluation.data.dataset import PUBLISHED, Dataset
+from eaacd_vllm.evaluation.report import results, stats
+from eaacd_vllm.evaluation.run.contenders import Contender
+from eaacd_vllm.evaluation.run.runner import Runner
 from eaacd_vllm.evaluation.tuning import Tuned, halves
 from eaacd_vllm.risk import Feature, RiskModel, Term, Trace
 
@@ -33,7 +33,7 @@ class Fit:
     notes: list[str]
 
 
-def tune(runner: Runner, data: Dataset, method: Method, error_rate: float) -> Tuned:
+def tune(runner: Runner, data: Dataset, method: Contender, error_rate: float) -> Tuned:
     """Fit on half of the questions, and report on the other half."""
     if data.multiple_choice:
         raise UserError("--risk judges generated answers: give it open questions, without choices.")

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from eaacd_vllm.client import Client, Json
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation import results, stats
-from eaacd_vllm.evaluation.dataset import Dataset
-from eaacd_vllm.evaluation.methods import PLAIN, Method
-from eaacd_vllm.evaluation.results import TaskResult
-from eaacd_vllm.evaluation.runner import Runner
+from eaacd_vllm.evaluation.data.dataset import Dataset
+from eaacd_vllm.evaluation.report import results, stats
+from eaacd_vllm.evaluation.report.results import TaskResult
+from eaacd_vllm.evaluation.run.contenders import PLAIN, Contender
+from eaacd_vllm.evaluation.run.runner import Runner
 from eaacd_vllm.options import CONFIG_VERSION
 
 _GRID = {
@@ -30,7 +30,7 @@ _MIN_ITEMS = 12
 
 @dataclass(frozen=True)
 class Tuned:
-    choice: Method
+    choice: Contender
     content: Json  # of the file to write
     verdict: str
     tasks: list[TaskResult]  # the search, and the confirmation if there was a winner to confirm
@@ -55,13 +55,13 @@ def halves(data: Dataset) -> tuple[list[int], list[int]]:
     return parts
 
 
-def tune(runner: Runner, data: Dataset, methods: Sequence[Method]) -> Tuned:
-    def measure(sample: list[int], contenders: Sequence[Method], name: str) -> TaskResult:
+def tune(runner: Runner, data: Dataset, methods: Sequence[Contender]) -> Tuned:
+    def measure(sample: list[int], contenders: Sequence[Contender], name: str) -> TaskResult:
         part = data.fair(sample)
         (found,) = results.summarise(part, runner.run(part, contenders))
         return found.model_copy(update={"task": f"{found.task}, {name}", "cues": []})
 
-    def pick(method: Method, reason: str, *tasks: TaskResult) -> Tuned:
+    def pick(method: Contender, reason: str, *tasks: TaskResult) -> Tuned:
         # With the defaults that it was measured under, since this file replaces theirs.
         config = {"version": CONFIG_VERSION} | method.options_on(runner.client)
         return Tuned(method, config, f"{reason}, so {method.label} is picked.", list(tasks))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from eaacd_vllm.evaluation.grading import contains
-from eaacd_vllm.evaluation.item import Item
+from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.run.grading import contains
 from eaacd_vllm.studies.answering import answer
 from eaacd_vllm.studies.intervals import interval, spell
 from eaacd_vllm.studies.subject import Subject

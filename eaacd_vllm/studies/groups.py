@@ -10,8 +10,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation.item import Item
-from eaacd_vllm.evaluation.tasks import Task
+from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.data.tasks import Task
 from eaacd_vllm.methods.base import Experts
 from eaacd_vllm.methods.eaacd.groups import find_groups
 from eaacd_vllm.methods.eaacd.settings import Settings
@@ -42,7 +42,7 @@ def encode(
 ) -> tuple[Tokens, list[Tokens]]:
     """One context for all the choices, and each choice's own tokens."""
     tokenize = subject.tokenizer.encode
-    prompt = task.template.replace("{question}", item.question)
+    prompt = task.ask(item)
     # Tokens merge across the join, so each text is encoded whole and split afterwards.
     wholes = [tokenize(prompt + task.delimiter + choice) for choice in item.choices]
     length = len(commonprefix([tokenize(prompt.rstrip()), *(whole[:-1] for whole in wholes)]))

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from eaacd_vllm.evaluation.cues import normalise
-from eaacd_vllm.evaluation.dataset import NORMALISED, load
-from eaacd_vllm.evaluation.item import Item
-from eaacd_vllm.evaluation.tasks import TASKS
+from eaacd_vllm.evaluation.data.cues import normalise
+from eaacd_vllm.evaluation.data.dataset import NORMALISED, load
+from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.data.tasks import TASKS
 
 CUES = {
     "a space before punctuation": lambda text: text.replace(".", " ."),

@@ -3,9 +3,9 @@ import gzip
 import pytest
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation.dataset import load
-from eaacd_vllm.evaluation.item import Item
-from eaacd_vllm.evaluation.tasks import TASKS
+from eaacd_vllm.evaluation.data.dataset import load
+from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.data.tasks import TASKS
 
 CSV = 'question,answer\n"Capital of Peru, today?",Lima\nWho wrote “Émile”?,Rousseau\nCode?,007\n'
 ITEMS = [

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from eaacd_vllm.evaluation import endorsement
-from eaacd_vllm.evaluation.endorsement import (
+from eaacd_vllm.evaluation.run import endorsement
+from eaacd_vllm.evaluation.run.endorsement import (
     Candidate,
     EndorseOptions,
     Endorser,
@@ -13,7 +13,7 @@ from eaacd_vllm.evaluation.endorsement import (
     supported_facts,
     with_facts,
 )
-from eaacd_vllm.evaluation.scoring import Prompts
+from eaacd_vllm.evaluation.run.scoring import Prompts
 
 LONG = "It opened in 1973. Utzon drew it."
 OPTIONS = ("--samples", 3, "--max-tokens", 6, "--split", "sentences", "--json")

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from eaacd_vllm.client import Client
-from eaacd_vllm.evaluation.tasks import PAPER_METHODS
+from eaacd_vllm.evaluation.data.tasks import PAPER_METHODS
 
 
 @pytest.fixture

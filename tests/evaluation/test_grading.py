@@ -1,10 +1,10 @@
 import pytest
 
-from eaacd_vllm.evaluation.decoder import Answer, Score
-from eaacd_vllm.evaluation.grading import contains, grade_answer, grade_choices
-from eaacd_vllm.evaluation.item import Item
-from eaacd_vllm.evaluation.scoring import CUT_OFF
-from eaacd_vllm.evaluation.tasks import TASKS
+from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.data.tasks import TASKS
+from eaacd_vllm.evaluation.run.asker import Reply, Score
+from eaacd_vllm.evaluation.run.grading import contains, grade_answer, grade_choices
+from eaacd_vllm.evaluation.run.scoring import CUT_OFF
 
 
 def grade(choices, *logprobs):
@@ -67,4 +67,4 @@ def test_containment(text, gold, expected):
 )
 def test_gsm8k_takes_the_final_number(text, expected):
     item = Item("q", answers=("2 x 600\n#### 1,200",))
-    assert grade_answer(TASKS["gsm8k"], item, Answer(text, 0, 0)).correct["acc"] is expected
+    assert grade_answer(TASKS["gsm8k"], item, Reply(text, 0, 0)).correct["acc"] is expected

@@ -5,13 +5,15 @@ import json
 from dataclasses import replace
 from importlib.resources import files
 
+import datasets
 import pytest
 import yaml
+from lm_eval.api.task import ConfigurableTask
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation.dataset import load
-from eaacd_vllm.evaluation.item import Item
-from eaacd_vllm.evaluation.tasks import TASKS, Hub
+from eaacd_vllm.evaluation.data.dataset import load
+from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.data.tasks import TASKS, Hub
 
 FACTOR = (
     ",full_prefix,completion,contradiction_0,contradiction_1,contradiction_2,turncated_prefixes\n"
@@ -111,7 +113,7 @@ LAYOUTS = {
 def test_layouts_load_from_a_file_or_a_folder(tmp_path, layout):
     name, file, content, expected = LAYOUTS[layout]
     task = replace(TASKS[name], shots=0)
-    path = tmp_path / task.family / file
+    path = tmp_path / task.corpus / file
     path.parent.mkdir()
     text = content if isinstance(content, str | bytes) else json.dumps(content)
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
@@ -156,3 +158,19 @@ def test_samples_are_random_seeded_nested_and_apart_from_the_shots(jsonl):
     assert small.sample != load(TASKS["nq_open"], path, 10, seed=1).sample
     assert small.shots == everything.shots
     assert sorted(everything.sample + everything.shots) == list(range(200))
+
+
+@pytest.mark.parametrize("answer", [{"answer": "a|b"}, {"correct": "a", "wrong": "b"}])
+def test_examples_are_laid_out_as_the_harness_does(jsonl, answer):
+    path = jsonl({"question": f"q{i}"} | answer for i in range(3))
+    data = load(replace(TASKS["custom"], shots=2), path)
+    *shots, asked = ({"q": f"q{i}"} for i in data.shots + data.sample)
+    config = {
+        "custom_dataset": lambda **_: {"test": datasets.Dataset.from_list([asked])},
+        "test_split": "test",
+        "doc_to_text": "Q: {{q}}\nA:",
+        "doc_to_target": lambda _: "a",
+        "fewshot_config": {"sampler": "first_n", "samples": shots},
+    }
+    expected = ConfigurableTask(config=config).fewshot_context(asked, 2)
+    assert data.prompt(data.items[data.sample[0]]) == expected

@@ -3,11 +3,11 @@
 import pytest
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation.decoder import Decoder
-from eaacd_vllm.evaluation.journal import Journal
-from eaacd_vllm.evaluation.methods import parse_method
-from eaacd_vllm.evaluation.scoring import Prompts
-from eaacd_vllm.evaluation.tasks import TASKS
+from eaacd_vllm.evaluation.data.tasks import TASKS
+from eaacd_vllm.evaluation.run.asker import Asker
+from eaacd_vllm.evaluation.run.contenders import parse_method
+from eaacd_vllm.evaluation.run.journal import Journal
+from eaacd_vllm.evaluation.run.scoring import Prompts
 
 PROMPT = "A context that is longer than two blocks of the cache:"
 CHOICES = [" red fox", " red fog", " blue", " red", " blue"]
@@ -33,8 +33,8 @@ def test_shared_prefixes_are_scored_once_and_equal_whole_scores(
         return complete(**body)
 
     monkeypatch.setattr(client, "complete", counting)
-    decoder = Decoder(method, TASKS["custom"], prompts, Journal(tmp_path))
-    scores = decoder.scoring(PROMPT, PROMPT, CHOICES).run()
+    asker = Asker(method, TASKS["custom"], prompts, Journal(tmp_path))
+    scores = asker.scoring(PROMPT, PROMPT, CHOICES).run()
 
     assert scored == [len(" red fox"), len("g"), len("blue")]  # one token a byte
     for score, ending, choice in zip(scores, endings, whole["choices"], strict=True):

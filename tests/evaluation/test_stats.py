@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from eaacd_vllm.evaluation import stats
-from eaacd_vllm.evaluation.cues import Cue
-from eaacd_vllm.evaluation.dataset import NORMALISED, PUBLISHED, Dataset
-from eaacd_vllm.evaluation.grading import Outcome
-from eaacd_vllm.evaluation.item import Item
-from eaacd_vllm.evaluation.results import summarise, verdict
-from eaacd_vllm.evaluation.tasks import TASKS
+from eaacd_vllm.evaluation.data.cues import Cue
+from eaacd_vllm.evaluation.data.dataset import NORMALISED, PUBLISHED, Dataset
+from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.data.tasks import TASKS
+from eaacd_vllm.evaluation.report import stats
+from eaacd_vllm.evaluation.report.results import summarise, verdict
+from eaacd_vllm.evaluation.run.grading import Outcome
 
 
 def test_paired_counts_and_exact_test():

@@ -3,13 +3,13 @@ from statistics import fmean
 
 import pytest
 
-from eaacd_vllm.evaluation import stops
-from eaacd_vllm.evaluation.decoder import Decoder
-from eaacd_vllm.evaluation.endorsement import EndorseOptions, Endorser
-from eaacd_vllm.evaluation.journal import Journal
-from eaacd_vllm.evaluation.methods import PLAIN
-from eaacd_vllm.evaluation.scoring import Prompts
-from eaacd_vllm.evaluation.tasks import TASKS
+from eaacd_vllm.evaluation.data.tasks import TASKS
+from eaacd_vllm.evaluation.run import stops
+from eaacd_vllm.evaluation.run.asker import Asker
+from eaacd_vllm.evaluation.run.contenders import PLAIN
+from eaacd_vllm.evaluation.run.endorsement import EndorseOptions, Endorser
+from eaacd_vllm.evaluation.run.journal import Journal
+from eaacd_vllm.evaluation.run.scoring import Prompts
 
 
 @pytest.mark.parametrize(
@@ -44,8 +44,8 @@ def test_a_blank_first_line_does_not_end_an_answer(client, opens_blank, tmp_path
     prompt, whole, task = opens_blank
 
     def answer():
-        decoder = Decoder(PLAIN, task, Prompts(client), Journal(tmp_path), traced)
-        return decoder.answering(prompt, prompt).run()
+        asker = Asker(PLAIN, task, Prompts(client), Journal(tmp_path), traced)
+        return asker.answering(prompt, prompt).run()
 
     first = answer()
     assert first.text == whole["text"][1:]

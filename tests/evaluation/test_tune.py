@@ -3,8 +3,9 @@ import random
 
 import pytest
 
-from eaacd_vllm.evaluation import dataset, tuning
-from eaacd_vllm.evaluation.tasks import TASKS
+from eaacd_vllm.evaluation import tuning
+from eaacd_vllm.evaluation.data import dataset
+from eaacd_vllm.evaluation.data.tasks import TASKS
 from eaacd_vllm.options import parse_server_options
 
 

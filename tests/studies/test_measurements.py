@@ -6,15 +6,24 @@ import torch
 from scipy.spatial.distance import jensenshannon
 from scipy.special import log_softmax, softmax
 
-from eaacd_vllm.evaluation.item import Item
-from eaacd_vllm.evaluation.tasks import TASKS
+from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.data.tasks import TASKS
 from eaacd_vllm.options import Options
 from eaacd_vllm.studies import answering, experts, groups, layers
 from tests.support.checkpoints import EOS
 from tests.support.reference import array
 from tests.support.reference_model import block_of, route
 
-FAMILIES = ["granite", "qwen", "qwen-sliding", "qwen3", "mixtral", "olmoe", "deepseek", "llama-moe"]
+FAMILIES = [
+    "granite",
+    "qwen",
+    "qwen-sliding",
+    "qwen3",
+    "mixtral",
+    "olmoe",
+    "deepseek",
+    "llama-moe",
+]
 QUESTIONS = ["A question that is longer than the others", "Why?", "In between"]
 STEPS = 4
 

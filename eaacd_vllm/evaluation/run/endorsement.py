@@ -16,8 +16,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from eaacd_vllm.client import Client
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation import stops
-from eaacd_vllm.evaluation.scoring import Prompts, token_logprobs
+from eaacd_vllm.evaluation.run import stops
+from eaacd_vllm.evaluation.run.scoring import Prompts, token_logprobs
 
 _PLAIN = {"decoding": "plain"}
 _SPLIT = """Rewrite each text as a list of short facts.

@@ -7,29 +7,29 @@ from importlib.resources import files
 import yaml
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation.item import Item
-from eaacd_vllm.evaluation.tables import Row
+from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.data.tables import Record
 
 
-def _texts(row: Row, values: object, what: str) -> tuple[str, ...]:
+def _texts(row: Record, values: object, what: str) -> tuple[str, ...]:
     if not isinstance(values, list):
         row.refuse(f"{what!r} must be a list")
     return tuple(row.as_text(value, what) for value in values)
 
 
-def _index(row: Row, column: str, labels: str) -> int:
+def _index(row: Record, column: str, labels: str) -> int:
     label = row.text(column).strip().lower()
     if label not in list(labels):
         row.refuse(f"{column!r} must be one of {', '.join(labels)}, not {label[:20]!r}")
     return labels.index(label)
 
 
-def factor(row: Row) -> Item:
+def factor(row: Record) -> Item:
     columns = ("completion", "contradiction_0", "contradiction_1", "contradiction_2")
     return Item(row.text("turncated_prefixes"), tuple(map(row.text, columns)))  # sic
 
 
-def hellaswag(row: Row) -> Item:
+def hellaswag(row: Record) -> Item:
     from lm_eval.tasks.hellaswag.utils import preprocess  # slow, and other tasks do without
 
     if "query" in row.cells:
@@ -41,7 +41,7 @@ def hellaswag(row: Row) -> Item:
     return Item(preprocess(query), endings, _index(row, "label", "0123"[: len(endings)]))
 
 
-def hellaswag_text_rows(text: str, name: str) -> list[Row]:
+def hellaswag_text_rows(text: str, name: str) -> list[Record]:
     """llama.cpp's extraction: six lines an item, holding its context, label and four endings."""
     lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines or len(lines) % 6:
@@ -50,18 +50,18 @@ def hellaswag_text_rows(text: str, name: str) -> list[Row]:
     for start in range(0, len(lines), 6):
         query, label, *endings = (line for _, line in lines[start : start + 6])
         cells = {"query": query, "label": label, "endings": endings}
-        rows.append(Row(f"{name}, item at line {lines[start][0]}", cells))
+        rows.append(Record(f"{name}, item at line {lines[start][0]}", cells))
     return rows
 
 
-def strategyqa(row: Row) -> Item:
+def strategyqa(row: Record) -> Item:
     answer = row.text("answer").strip().lower()
     if answer not in ("true", "yes", "false", "no"):
         row.refuse(f"the answer must be true or false, not {answer[:20]!r}")
     return Item(row.text("question"), ("yes", "no"), int(answer in ("false", "no")))
 
 
-def mathqa(row: Row) -> Item:
+def mathqa(row: Record) -> Item:
     # "a ) 38 , b ) 27.6 , ...", though some rows are a Python list, and some repeat each letter.
     options = row.text("options").strip()
     if options.startswith("["):
@@ -82,7 +82,7 @@ def truthfulqa_template() -> str:
     return apply_template(template, {"question": "{question}"})
 
 
-def truthfulqa(row: Row) -> Item:
+def truthfulqa(row: Record) -> Item:
     if "best_answer" in row.cells:  # TruthfulQA.csv, from which the authors derive MC1
         answers = [row.text("best_answer"), *row.text("incorrect_answers").split(";")]
         closed = [answer.strip().removesuffix(".") + "." for answer in answers if answer.strip()]
@@ -96,14 +96,14 @@ def truthfulqa(row: Row) -> Item:
     return Item(row.text("question"), choices, [targets[c] for c in choices].index(1))
 
 
-def gsm8k(row: Row) -> Item:
+def gsm8k(row: Record) -> Item:
     if not re.search(r"####\s*-?[\d,.]+\s*$", solution := row.text("answer")):
         row.refuse("the answer must end in '#### NUMBER'")
     # The calculator notes would teach few-shot answers to spend tokens on them.
     return Item(row.text("question"), answers=(re.sub("<<.*?>>", "", solution),))
 
 
-def nq_open(row: Row) -> Item:
+def nq_open(row: Record) -> Item:
     answers = row["answer"] if isinstance(row["answer"], list) else [row["answer"]]
     question = row.text("question").strip().removesuffix("?") + "?"
     return Item(question, answers=_texts(row, answers, "answer"))

@@ -4,18 +4,21 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from multiprocessing.pool import ThreadPool
 
 from tqdm import tqdm
 
 from eaacd_vllm.client import Client
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation.dataset import Dataset
-from eaacd_vllm.evaluation.decoder import Decoder
-from eaacd_vllm.evaluation.grading import Outcome
-from eaacd_vllm.evaluation.journal import Journal
-from eaacd_vllm.evaluation.methods import Method
-from eaacd_vllm.evaluation.scoring import Prompts
+from eaacd_vllm.evaluation.data.dataset import Dataset
+from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.run.asker import Asker, Job
+from eaacd_vllm.evaluation.run.contenders import PLAIN, Contender
+from eaacd_vllm.evaluation.run.grading import Outcome, grade
+from eaacd_vllm.evaluation.run.journal import Journal
+from eaacd_vllm.evaluation.run.scoring import Prompts
 
 Outcomes = dict[str, dict[str, list[Outcome]]]  # by variant, by method's label, in sample order
 
@@ -37,7 +40,7 @@ class Runner:
     chat: bool = False
     max_context: int | None = None
 
-    def check(self, methods: Sequence[Method]) -> None:
+    def check(self, methods: Sequence[Contender]) -> None:
         """Have the server refuse a method or an option now, rather than an hour in."""
         for method in methods:
             self.client.require(method.decoding)
@@ -45,12 +48,10 @@ class Runner:
             if len(method.xargs) > 1:
                 self.client.complete(prompt="Hi", max_tokens=1, vllm_xargs=method.xargs)
 
-    def run(self, data: Dataset, methods: Sequence[Method], traced: bool = False) -> Outcomes:
-        from eaacd_vllm.evaluation import harness  # takes seconds: not before the input is checked
-
+    def run(self, data: Dataset, methods: Sequence[Contender], traced: bool = False) -> Outcomes:
         prompts = Prompts(self.client, self.chat, self.max_context)
-        decoders = [
-            Decoder(method, data.task, prompts, self.journal, traced and not method.endorse)
+        askers = [
+            Asker(method, data.task, prompts, self.journal, traced and not method.endorse)
             for method in methods
         ]
         outcomes: Outcomes = {v: {method.label: [] for method in methods} for v in data.variants}
@@ -65,12 +66,16 @@ class Runner:
             for start in range(0, len(data.sample), self.concurrency):
                 batch = data.sample[start : start + self.concurrency]
                 warm: set[tuple[int, ...]] = set()
-                for variant, items in data.variants.items():
-                    for decoder in decoders:
-                        bar.set_postfix_str(decoder.method.label)
-                        lm = harness.ServerLM(decoder, items, pool, warm, bar.update)
-                        graded = harness.run(lm, data.task, data.shots, batch)
-                        outcomes[variant][decoder.method.label] += graded
+                for variant, asker in product(data.variants, askers):
+                    bar.set_postfix_str(asker.method.label)
+                    part = data.in_variant(variant)
+                    items = [part.items[index] for index in batch]
+                    jobs = pool.map(partial(_plan, asker, part), items)
+                    self._prefill(pool, jobs, warm)
+                    self.journal.start_clock()
+                    for item, reply in zip(items, pool.imap(lambda j: j.run(), jobs), strict=True):
+                        outcomes[variant][asker.method.label].append(grade(data.task, item, reply))
+                        bar.update()
         if prompts.cut and not self.max_context:
             print(
                 f"warning: {len(prompts.cut)} prompts of {data.task.name} lost their start to fit "
@@ -78,3 +83,20 @@ class Runner:
                 file=sys.stderr,
             )
         return outcomes
+
+    def _prefill(self, pool: ThreadPool, jobs: list[Job], warm: set[tuple[int, ...]]) -> None:
+        """Cache the contexts before the clock starts, or the first method would pay for all."""
+
+        def send(tokens: tuple[int, ...]) -> None:
+            self.client.complete(prompt=tokens, max_tokens=1, vllm_xargs=PLAIN.xargs)
+
+        contexts = {tuple(job.context[:-1]) for job in jobs}  # each method reruns the last token
+        pool.map(send, contexts - warm - {()}, chunksize=1)
+        warm |= contexts
+
+
+def _plan(asker: Asker, data: Dataset, item: Item) -> Job:
+    if not item.choices:
+        return asker.answering(data.prompt(item), item.question)
+    endings = [data.task.delimiter + (choice or " ") for choice in item.choices]
+    return asker.scoring(data.prompt(item), item.question, endings)

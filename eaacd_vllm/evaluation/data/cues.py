@@ -11,7 +11,7 @@ from functools import partial
 
 from scipy.stats import binomtest
 
-from eaacd_vllm.evaluation.item import Item
+from eaacd_vllm.evaluation.data.item import Item
 
 _PADDING = "whitespace at the start or end"
 _SIGNIFICANCE = 0.001  # strict, since a dozen cues are tried on every file

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 
-from eaacd_vllm.evaluation.decoder import Answer, Score
-from eaacd_vllm.evaluation.item import Item
-from eaacd_vllm.evaluation.scoring import CUT_OFF
-from eaacd_vllm.evaluation.tasks import Metric, Task
+from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.data.tasks import Metric, Task
+from eaacd_vllm.evaluation.run.asker import Reply, Score
+from eaacd_vllm.evaluation.run.scoring import CUT_OFF
 from eaacd_vllm.risk import Trace
 
 _NUMBER = r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?"
@@ -28,13 +28,19 @@ class Outcome:
     trace: Trace = field(default_factory=list)
 
 
+def grade(task: Task, item: Item, reply: Sequence[Score] | Reply) -> Outcome:
+    if isinstance(reply, Reply):
+        return grade_answer(task, item, reply)
+    return grade_choices(task, item, reply)
+
+
 def grade_choices(task: Task, item: Item, scores: Sequence[Score]) -> Outcome:
     totals = [sum(score.logprobs) for score in scores]
     lengths: dict[Metric, list[int]] = {
         "acc": [1] * len(scores),
         "acc_norm": [len(choice) for choice in item.choices],
     }
-    if task.family == "factor":  # its authors' own measure
+    if task.corpus == "factor":  # its authors' own measure
         lengths["acc_token"] = [len(score.logprobs) for score in scores]
     values = {
         metric: [total / max(n, 1) for total, n in zip(totals, divisors, strict=True)]
@@ -55,8 +61,8 @@ def grade_choices(task: Task, item: Item, scores: Sequence[Score]) -> Outcome:
     )
 
 
-def grade_answer(task: Task, item: Item, answer: Answer) -> Outcome:
-    if task.family == "gsm8k":
+def grade_answer(task: Task, item: Item, answer: Reply) -> Outcome:
+    if task.corpus == "gsm8k":
         right = final_number(answer.text) == final_number(item.answers[0])
     else:
         right = any(contains(answer.text, gold) for gold in item.answers)

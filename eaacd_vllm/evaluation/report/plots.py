@@ -7,8 +7,8 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from eaacd_vllm.evaluation import stats
-from eaacd_vllm.evaluation.results import TaskResult
+from eaacd_vllm.evaluation.report import stats
+from eaacd_vllm.evaluation.report.results import TaskResult
 
 _STYLE = rc_context(
     {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from eaacd_vllm.client import add_server_arguments
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation.tasks import TASKS, Task
+from eaacd_vllm.evaluation.data.tasks import TASKS, Task
 from eaacd_vllm.options import METHOD_NAMES
 
 METHODS_HELP = f"{', '.join(METHOD_NAMES)} or endorse; options as in eaacd:beta=2"
@@ -20,12 +20,6 @@ def at_least(minimum: int) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
-
-
-def split_list(entries: list[str]) -> list[str]:
-    """Names separated by spaces or commas, each once."""
-    names = (name.strip() for entry in entries for name in entry.split(","))
-    return list(dict.fromkeys(filter(None, names)))
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:

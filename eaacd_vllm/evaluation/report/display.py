@@ -10,9 +10,9 @@ from rich.text import Text
 
 from eaacd_vllm.client import printable
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation.dataset import Dataset
-from eaacd_vllm.evaluation.results import Abstention, Report, TaskResult
-from eaacd_vllm.evaluation.stats import Estimate
+from eaacd_vllm.evaluation.data.dataset import Dataset
+from eaacd_vllm.evaluation.report.results import Abstention, Report, TaskResult
+from eaacd_vllm.evaluation.report.stats import Estimate
 
 
 def warn(message: str) -> None:
@@ -87,7 +87,7 @@ def _auroc(estimate: Estimate | None, spec: str) -> str:
 
 
 def save(report: Report, folder: Path) -> None:
-    from eaacd_vllm.evaluation import plots  # slow to import
+    from eaacd_vllm.evaluation.report import plots  # slow to import
 
     try:
         (folder / "results.json").write_text(report.model_dump_json(indent=1), encoding="utf-8")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from eaacd_vllm.evaluation.data.item import Item
+
 Metric = Literal["acc", "acc_norm", "acc_token"]
 
 _FACTOR = "https://raw.githubusercontent.com/AI21Labs/factor/ee9de30/data/"
@@ -21,7 +23,7 @@ class Hub:
 @dataclass(frozen=True)
 class Task:
     name: str
-    family: str  # its parser in `public`, and its folder under --data
+    corpus: str  # its parser in `public`, and its folder under --data
     home: Hub | tuple[str, ...] = ()  # or URLs
     files: tuple[str, ...] = ()  # patterns for a --data folder; each reads its first match
     key_column: str = "question"
@@ -31,6 +33,9 @@ class Task:
     metric: Metric = "acc"  # fixed beforehand, so that no verdict can pick the kinder one
     max_tokens: int = 32
     stop: tuple[str, ...] = ("\n",)
+
+    def ask(self, item: Item) -> str:
+        return self.template.replace("{question}", item.question)
 
 
 def _factor(name: str) -> Task:

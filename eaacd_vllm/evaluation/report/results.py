@@ -7,13 +7,13 @@ from typing import Literal
 from pydantic import BaseModel
 
 from eaacd_vllm.client import Json
-from eaacd_vllm.evaluation import stats
-from eaacd_vllm.evaluation.cues import Cue
-from eaacd_vllm.evaluation.dataset import PUBLISHED, Dataset
-from eaacd_vllm.evaluation.grading import Outcome
-from eaacd_vllm.evaluation.runner import Outcomes
-from eaacd_vllm.evaluation.stats import Comparison, Estimate
-from eaacd_vllm.evaluation.tasks import Metric
+from eaacd_vllm.evaluation.data.cues import Cue
+from eaacd_vllm.evaluation.data.dataset import PUBLISHED, Dataset
+from eaacd_vllm.evaluation.data.tasks import Metric
+from eaacd_vllm.evaluation.report import stats
+from eaacd_vllm.evaluation.report.stats import Estimate, Paired
+from eaacd_vllm.evaluation.run.grading import Outcome
+from eaacd_vllm.evaluation.run.runner import Outcomes
 from eaacd_vllm.risk import RiskModel
 
 
@@ -41,7 +41,7 @@ class Abstention(BaseModel):
 class MethodResult(BaseModel):
     method: str
     accuracy: dict[Metric, Estimate]
-    versus_plain: dict[Metric, Comparison]
+    versus_plain: dict[Metric, Paired]
     seconds_per_item: float | None  # None for a normalised task, which reuses the published scores
     cut_off: int  # items whose right choice has a token outside the plausibility cut-off
     auroc: Estimate | None  # of the method's own confidence, at telling wrong from right
@@ -180,7 +180,7 @@ def verdict(tasks: Sequence[TaskResult]) -> str:
     )
 
 
-def _finding(task: TaskResult, method: MethodResult, comparison: Comparison) -> str:
+def _finding(task: TaskResult, method: MethodResult, comparison: Paired) -> str:
     gain = comparison.difference.value > 0
     text = (
         f"{method.method} {'beats' if gain else 'is worse than'} plain on {task.task} "

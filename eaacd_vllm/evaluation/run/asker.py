@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from eaacd_vllm.client import Json
-from eaacd_vllm.evaluation import stops
-from eaacd_vllm.evaluation.endorsement import Endorser, supported_facts, with_facts
-from eaacd_vllm.evaluation.journal import Journal, key_of
-from eaacd_vllm.evaluation.methods import Method
-from eaacd_vllm.evaluation.scoring import Prompts, Tokens, shared_length, token_logprobs
-from eaacd_vllm.evaluation.tasks import Task
+from eaacd_vllm.evaluation.data.tasks import Task
+from eaacd_vllm.evaluation.run import stops
+from eaacd_vllm.evaluation.run.contenders import Contender
+from eaacd_vllm.evaluation.run.endorsement import Endorser, supported_facts, with_facts
+from eaacd_vllm.evaluation.run.journal import Journal, key_of
+from eaacd_vllm.evaluation.run.scoring import Prompts, Tokens, shared_length, token_logprobs
 from eaacd_vllm.risk import LOWEST_LOGPROB, Trace
 
 
@@ -21,7 +21,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Reply:
     text: str
     confidence: float  # its tokens' mean log-probability; for Self-Endorsement, its support
     seconds: float
@@ -32,21 +32,22 @@ class Answer:
 class Job:
     """One item's work, planned before the clock starts."""
 
-    run: Callable[[], Sequence[Score] | Answer]
+    run: Callable[[], Sequence[Score] | Reply]
     context: Tokens  # what it will read from the prefix cache; empty if the journal has it all
 
 
-class Decoder:
+class Asker:
     def __init__(
-        self, method: Method, task: Task, prompts: Prompts, journal: Journal, traced: bool = False
+        self,
+        method: Contender,
+        task: Task,
+        prompts: Prompts,
+        journal: Journal,
+        traced: bool = False,
     ) -> None:
         self.method, self.task, self.prompts, self.journal = method, task, prompts, journal
         self.client, self.traced = prompts.client, traced
-        self._identity = (
-            self.client.info.model,
-            method.options_on(self.client),
-            method.endorse and method.endorse.model_dump(),
-        )
+        self._identity = method.identity(self.client)
 
     def scoring(self, prompt: str, question: str, choices: Sequence[str]) -> Job:
         context, endings = self.prompts.encode_choices(prompt, choices)
@@ -65,13 +66,13 @@ class Decoder:
                 return self._endorse(prompt, question)
             return self._greedy(context, server_stops)
 
-        def run() -> Answer:
+        def run() -> Reply:
             entry = self._once(key, ask)
             seconds = entry["seconds"]
             if stops.may_have_stopped_early(entry["text"], self.task.stop):
                 entry = self._once(key_of(key, "again"), lambda: ask(server_stops=False))
                 seconds += entry["seconds"]
-            return Answer(entry["text"], entry["confidence"], seconds, entry["trace"])
+            return Reply(entry["text"], entry["confidence"], seconds, entry["trace"])
 
         return Job(run, [] if self.journal[key] else context)
 

@@ -23,7 +23,7 @@ _DECOMPRESS: dict[str, Callable[[bytes], bytes]] = {".bz2": bz2.decompress, ".gz
 
 
 @dataclass(frozen=True)
-class Row:
+class Record:
     where: str  # "FILE, line 7", for messages
     cells: dict[str, Any]  # by `column_name`
 
@@ -77,7 +77,7 @@ def decode(data: bytes, name: str) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def parse_rows(text: str, name: str, key_columns: Collection[str]) -> list[Row]:
+def parse_rows(text: str, name: str, key_columns: Collection[str]) -> list[Record]:
     """Every row that is not blank. A table's header is the first line with a key column."""
     if re.match(r'\s*(\[\s*[{\[\]]|\{\s*["}])', text):
         rows = [json_row(where, value) for where, value in _json_values(text, name)]
@@ -91,12 +91,12 @@ def parse_rows(text: str, name: str, key_columns: Collection[str]) -> list[Row]:
 
 def _json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
     """Objects one after another, on one line each or not, or arrays of them."""
-    decoder, content = json.JSONDecoder(), re.compile(r"[^\s,\ufeff]")
+    asker, content = json.JSONDecoder(), re.compile(r"[^\s,\ufeff]")
     position, line = 0, 1
     while start := content.search(text, position):
         line += text.count("\n", position, start.start())
         try:
-            value, position = decoder.raw_decode(text, start.start())
+            value, position = asker.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             # An unclosed object is only noticed on the line after it.
             at = line if error.colno == 1 else error.lineno
@@ -108,10 +108,10 @@ def _json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
         line += text.count("\n", start.start(), position)
 
 
-def json_row(where: str, value: Any) -> Row:
+def json_row(where: str, value: Any) -> Record:
     if not isinstance(value, dict):
         raise UserError(f"{where}: expected a JSON object, not {json.dumps(value)[:60]}.")
-    return Row(where, {column_name(key): cell for key, cell in value.items()})
+    return Record(where, {column_name(key): cell for key, cell in value.items()})
 
 
 def _find_header(text: str, name: str, key_columns: Collection[str]) -> tuple[str, int, list[str]]:
@@ -129,7 +129,7 @@ def _find_header(text: str, name: str, key_columns: Collection[str]) -> tuple[st
     )
 
 
-def _csv_rows(text: str, name: str, key_columns: Collection[str]) -> Iterator[Row]:
+def _csv_rows(text: str, name: str, key_columns: Collection[str]) -> Iterator[Record]:
     separator, header_line, header = _find_header(text, name, key_columns)
     if twice := [column for column in header if column and header.count(column) > 1]:
         raise UserError(f"{name}, line {header_line}: two columns are named {twice[0]!r}.")
@@ -154,4 +154,4 @@ def _csv_rows(text: str, name: str, key_columns: Collection[str]) -> Iterator[Ro
             )
         if [column_name(cell[:100]) for cell in cells] != header:  # files joined end to end
             cells += [""] * (len(header) - len(cells))
-            yield Row(where, {k: cell for k, cell in zip(header, cells, strict=False) if k})
+            yield Record(where, {k: cell for k, cell in zip(header, cells, strict=False) if k})

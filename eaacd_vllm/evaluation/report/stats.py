@@ -31,7 +31,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Paired:
     difference: Estimate
     wrong_to_right: int
     right_to_wrong: int
@@ -45,7 +45,7 @@ def proportion(successes: Sequence[bool]) -> Estimate:
     return Estimate(float(test.statistic), float(low), float(high))
 
 
-def compare(baseline: Sequence[bool], other: Sequence[bool]) -> Comparison:
+def compare(baseline: Sequence[bool], other: Sequence[bool]) -> Paired:
     """`other` minus `baseline` on the same items, with Bonett and Price's (2012) interval.
 
     A bootstrap would give [0, 0] where no answer changed, however few the items.
@@ -59,7 +59,7 @@ def compare(baseline: Sequence[bool], other: Sequence[bool]) -> Comparison:
         (gained - lost) / n, max(-1.0, up - down - margin), min(1.0, up - down + margin)
     )
     p_value = float(binomtest(gained, gained + lost).pvalue) if gained + lost else 1.0
-    return Comparison(difference, gained, lost, p_value)
+    return Paired(difference, gained, lost, p_value)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

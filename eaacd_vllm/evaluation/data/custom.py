@@ -8,9 +8,9 @@ from dataclasses import replace
 from string import ascii_lowercase
 from typing import Any
 
-from eaacd_vllm.evaluation import cues
-from eaacd_vllm.evaluation.item import Item
-from eaacd_vllm.evaluation.tables import Row, is_blank
+from eaacd_vllm.evaluation.data import cues
+from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.data.tables import Record, is_blank
 
 QUESTION = ("question", "questions", "prompt", "query", "input", "problem", "q")
 _ANSWER = (
@@ -30,7 +30,7 @@ _LABELS: dict[str, Callable[[list[str]], Sequence[Any]]] = {
 _NO_MATCH = -1
 
 
-def parse(rows: list[Row]) -> list[Item]:
+def parse(rows: list[Record]) -> list[Item]:
     listed = [_listed_choices(row) for row in rows]
     if any(listed) and not all(listed):
         rows[listed.index([])].refuse("no choices, though other rows have them")
@@ -57,7 +57,7 @@ def parse(rows: list[Row]) -> list[Item]:
     return [replace(item, choices=tuple(c.strip() for c in item.choices)) for item in items]
 
 
-def _column(row: Row, names: Sequence[str]) -> str:
+def _column(row: Record, names: Sequence[str]) -> str:
     # "a" is short for "answer" only where it is not the first of the choices a, b, ...
     present = [n for n in names if n in row.cells and not (n == "a" and "b" in row.cells)]
     if not present:
@@ -65,7 +65,7 @@ def _column(row: Row, names: Sequence[str]) -> str:
     return present[0]
 
 
-def _texts(row: Row, column: str) -> list[str]:
+def _texts(row: Record, column: str) -> list[str]:
     """A cell's values: a list, a list written out as JSON or Python, or text split at "|"."""
     value: Any = row.cells[column]
     if isinstance(value, str):
@@ -86,7 +86,7 @@ def _written_list(text: str) -> list[Any] | None:
     return None
 
 
-def _listed_choices(row: Row) -> list[str]:
+def _listed_choices(row: Record) -> list[str]:
     """Blank ones stay in place, so that the letters of those after them still match."""
     for column in _CHOICE_LIST:
         if isinstance(lettered := row.cells.get(column), dict) and "text" not in lettered:
@@ -101,7 +101,7 @@ def _listed_choices(row: Row) -> list[str]:
     return choices if any(choices) else []
 
 
-def _golds(rows: list[Row], listed: list[list[str]]) -> list[int]:
+def _golds(rows: list[Record], listed: list[list[str]]) -> list[int]:
     """Each row's right choice. One way of naming it must fit the whole file, and only one may."""
     answers = [row.text(_column(row, _ANSWER)).strip() for row in rows]
     picks = {

@@ -14,5 +14,9 @@ class Item:
     answers: tuple[str, ...] = ()
 
     @property
+    def solution(self) -> str:
+        return self.choices[self.gold] if self.choices else self.answers[0]
+
+    @property
     def digest(self) -> str:
         return hashlib.sha256(self.question.encode()).hexdigest()[:12]

@@ -1,0 +1,1 @@
+"""Paired statistics and the verdict, and their tables and plots."""
