@@ -9,7 +9,7 @@ from eaacd_vllm.evaluation.data.tasks import TASKS, Metric
 from eaacd_vllm.evaluation.report.plots import plot_differences
 from eaacd_vllm.evaluation.report.results import MethodResult, Report, TaskResult, verdict
 
-HEADINGS = ("Task", "n", "Contender", "acc", "minus plain", "acc_norm", "minus plain")
+HEADINGS = ("Task", "n", "Method", "acc", "minus plain", "acc_norm", "minus plain")
 
 
 def metric_cells(method: MethodResult, metric: Metric) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from eaacd_vllm.client import Client, Json
+from eaacd_vllm.declarations import declarations
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data.dataset import Dataset
 from eaacd_vllm.evaluation.report import results, stats
@@ -16,14 +17,6 @@ from eaacd_vllm.evaluation.run.contenders import PLAIN, Contender
 from eaacd_vllm.evaluation.run.runner import Runner
 from eaacd_vllm.options import CONFIG_VERSION
 
-_GRID = {
-    "temper": ["temper"],
-    "eaacd": [*(f"eaacd:beta={beta}" for beta in (1, 2, 3, 5)), "eaacd:shadow=none"],
-    "cd": ["cd:temperature=0.5", "cd:temperature=1"],
-    "dola": ["dola:layers=low", "dola:layers=high"],
-    "end": ["end:lambda=0.5", "end:lambda=1"],
-    "scmoe": ["scmoe:beta=0.1", "scmoe:beta=0.5"],
-}
 # Below this, even a candidate that fixed every item of the second half could not be confirmed.
 _MIN_ITEMS = 12
 
@@ -41,7 +34,8 @@ def default_grid(client: Client) -> list[str]:
         raise UserError(
             f"The server at {client.url} has nothing to tune: start it with --decoding."
         )
-    return [spec for method in client.info.methods for spec in _GRID.get(method, ())]
+    known = declarations()  # the server may have a method that is not installed here
+    return [spec for name in client.info.methods if name in known for spec in known[name].grid]
 
 
 def halves(data: Dataset) -> tuple[list[int], list[int]]:

@@ -91,12 +91,12 @@ def parse_rows(text: str, name: str, key_columns: Collection[str]) -> list[Recor
 
 def _json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
     """Objects one after another, on one line each or not, or arrays of them."""
-    asker, content = json.JSONDecoder(), re.compile(r"[^\s,\ufeff]")
+    decoder, content = json.JSONDecoder(), re.compile(r"[^\s,\ufeff]")
     position, line = 0, 1
     while start := content.search(text, position):
         line += text.count("\n", position, start.start())
         try:
-            value, position = asker.raw_decode(text, start.start())
+            value, position = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             # An unclosed object is only noticed on the line after it.
             at = line if error.colno == 1 else error.lineno
