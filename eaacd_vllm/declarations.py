@@ -15,6 +15,7 @@ from eaacd_vllm.errors import UserError
 
 ENTRY_POINTS = "eaacd_vllm.methods"
 PLAIN = "plain"  # stock vLLM
+DEFAULT = "eaacd"
 MOST_GROUPS = 64
 # Options meet float32 tensors, where a larger factor could overflow the logits.
 _LARGE = 1e6
@@ -36,6 +37,10 @@ class Declaration:
     name: str
     implementation: str  # "module:class", of a `methods.base.Method`
     options: type[OptionSet] | None = None  # each key begins with the name and "_"
+    owns_prefix: bool = True  # an unknown key that begins so is a mistake, not another plugin's
+    startup: type[OptionSet] | None = None  # options that only `--decoding-config` may set
+    caps: Mapping[str, str] = field(default_factory=dict)  # option: the start-up one that bounds it
+    always_offered: bool = False
     cutoff: float = 0.0  # the default `plausibility`
     grid: tuple[str, ...] = ()  # what `eaacd tune` tries by default, such as "eaacd:beta=2"
     traced: Mapping[str, Any] = field(default_factory=dict)  # options that a trace overrides
@@ -93,6 +98,12 @@ class _Eaacd(OptionSet):
     )
 
 
+class _EaacdStartup(OptionSet):
+    max_groups: int = Field(
+        default=8, ge=2, le=MOST_GROUPS, description=f"a whole number from 2 to {MOST_GROUPS}"
+    )
+
+
 class _Cd(OptionSet):
     cd_temperature: float = Field(
         default=0.5, ge=1e-3, le=_LARGE, description="a number from 0.001 to 1e6"
@@ -115,12 +126,14 @@ class _Scmoe(OptionSet):
 
 
 BUILT_IN = (
-    Declaration(PLAIN, "eaacd_vllm.methods.plain:Plain"),
-    Declaration("temper", "eaacd_vllm.methods.plain:Temper", grid=("temper",)),
+    Declaration(PLAIN, "eaacd_vllm.methods.plain:Plain", always_offered=True),
+    Declaration("temper", "eaacd_vllm.methods.plain:Temper", always_offered=True, grid=("temper",)),
     Declaration(
         "eaacd",
         "eaacd_vllm.methods.eaacd:Eaacd",
         _Eaacd,
+        startup=_EaacdStartup,
+        caps={"eaacd_groups": "max_groups"},
         grid=(*(f"eaacd:beta={beta}" for beta in (1, 2, 3, 5)), "eaacd:shadow=none"),
         traced={"eaacd_entropies": "always"},  # a trace reports T_j itself, not just the winner
         experts=True,
@@ -146,6 +159,7 @@ BUILT_IN = (
         "end",
         "eaacd_vllm.methods.end:End",
         _End,
+        owns_prefix=False,  # an ordinary word
         cutoff=0.01,
         grid=("end:lambda=0.5", "end:lambda=1"),
     ),

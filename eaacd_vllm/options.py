@@ -2,25 +2,28 @@
 
 import difflib
 import json
+import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
-from eaacd_vllm.declarations import MOST_GROUPS, PLAIN, Declaration, OptionSet, declarations
+from eaacd_vllm.declarations import DEFAULT, PLAIN, Declaration, OptionSet, declarations
 from eaacd_vllm.errors import UserError
 
 METHOD_NAMES: tuple[str, ...] = tuple(declarations())
 MethodName: Any = Literal[METHOD_NAMES]
-ALWAYS_OFFERED = (PLAIN, "temper")
 CONFIG_VERSION = 1
 
 _DECLARED = declarations().values()
+ALWAYS_OFFERED = tuple(d.name for d in _DECLARED if d.always_offered)
+_CAPS = {key: cap for d in _DECLARED for key, cap in d.caps.items()}
 
 
 class _Shared(OptionSet):
-    decoding: MethodName = Field(default="eaacd", description=f"one of {', '.join(METHOD_NAMES)}")
+    decoding: MethodName = Field(default=DEFAULT, description=f"one of {', '.join(METHOD_NAMES)}")
     plausibility: float | None = Field(default=None, ge=0, le=1, description="a number from 0 to 1")
     score_from: int = Field(default=0, ge=0, lt=2**31, description="a token index, 0 or more")
 
@@ -44,38 +47,43 @@ _Amateurs: Any = create_model(
 )
 
 
-class StartupOptions(_Amateurs):
+class StartupOptions(*(d.startup for d in _DECLARED if d.startup), _Amateurs):  # type: ignore[misc]
     """What loads or sizes something, so only `--decoding-config` may set it."""
 
     risk_model: str | None = Field(
         default=None, description="the path of a file from `eaacd tune --risk`"
-    )
-    max_groups: int = Field(
-        default=8, ge=2, le=MOST_GROUPS, description=f"a whole number from 2 to {MOST_GROUPS}"
     )
     max_reencode_len: int = Field(default=2048, ge=1, description="a whole number above 0")
     max_reencode_tokens: int = Field(default=262_144, ge=1, description="a whole number above 0")
 
 
 _KEYS = (*Options.model_fields, *StartupOptions.model_fields)
-# Not `end_`, which begins ordinary words that other plugins may use.
-_OUR_PREFIXES = ("eaacd", *(f"{d.name}_" for d in _DECLARED if d.options and d.name != "end"))
+_OUR_PREFIX = re.compile(
+    "|".join(rf"{re.escape(d.name)}(\b|_)" for d in _DECLARED if d.options and d.owns_prefix)
+)
+_ONE_SLIP = 0.85  # difflib's ratio: "decodnig" is 0.88 from "decoding"
+_WORDS = ("encoding", "recoding")  # as near as that, and no slip
+_MOST_COMPARED = 256  # difflib is slow, and a request may hold any number of keys
 _Model = TypeVar("_Model", bound=OptionSet)
 
 
 def _validated(model: type[_Model], values: Mapping[str, Any]) -> _Model:
+    for key in (str(key) for key in values if key not in model.model_fields):
+        raise _unknown(key)
     try:
         return model.model_validate(values)
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
-    if key in model.model_fields:
-        allowed = model.model_fields[key].description
-        raise UserError(f"{key} must be {allowed}, not {values[key]!r:.80}.")
+    allowed = model.model_fields[key].description
+    raise UserError(f"{key} must be {allowed}, not {reprlib.repr(values[key])}.")
+
+
+def _unknown(key: str) -> UserError:
     if key in StartupOptions.model_fields:
-        raise UserError(f"{key} is set at start-up only, in --decoding-config.")
-    close = difflib.get_close_matches(key[:80], _KEYS, n=1)
+        return UserError(f"{key} is set at start-up only, in --decoding-config.")
+    close = difflib.get_close_matches(key[:80].lower(), _KEYS, n=1)
     hint = f" (did you mean {close[0]}?)" if close else ""
-    raise UserError(
+    return UserError(
         f"Unknown option {key!r:.80}{hint}; the options are {', '.join(Options.model_fields)}."
     )
 
@@ -89,9 +97,15 @@ def our_keys(xargs: Mapping[str, Any] | None) -> dict[str, Any]:
     """The part of `vllm_xargs` meant for us, misspellings included; the rest is other plugins'."""
     return {
         key: value
-        for key, value in (xargs or {}).items()
-        if str(key).lower() in _KEYS or str(key).lower().startswith(_OUR_PREFIXES)
+        for position, (key, value) in enumerate((xargs or {}).items())
+        if (name := str(key)[:80].lower()) in _KEYS
+        or _OUR_PREFIX.match(name)
+        or (position < _MOST_COMPARED and _is_slip(name))
     }
+
+
+def _is_slip(name: str) -> bool:
+    return name not in _WORDS and bool(difflib.get_close_matches(name, _KEYS, 1, _ONE_SLIP))
 
 
 class ServerOptions(BaseModel):
@@ -116,28 +130,28 @@ class ServerOptions(BaseModel):
         if values["decoding"] not in self.methods:
             raise UserError(
                 f"decoding must be one of {', '.join(self.methods)} on this server, "
-                f"not {values['decoding']!r:.80}; --decoding lists what is offered."
+                f"not {reprlib.repr(values['decoding'])}; --decoding lists what is offered."
             )
         if values["decoding"] == PLAIN:  # stock vLLM, whatever the server's cut-off
             values["plausibility"] = asked.get("plausibility")
         options = parse_options(values)
-        if options.eaacd_groups > self.startup.max_groups:
-            raise UserError(
-                f"eaacd_groups must be from 2 to max_groups ({self.startup.max_groups}), "
-                f"not {options.eaacd_groups}."
-            )
+        for key, cap in _CAPS.items():
+            if (value := getattr(options, key)) > (most := getattr(self.startup, cap)):
+                raise UserError(f"{key} must be at most {cap} ({most}), not {value}.")
         return options
 
 
 def _read_config(config: str | Path | Mapping[str, Any] | None) -> dict[str, Any]:
     if config is None or isinstance(config, Mapping):
         return dict(config or {})
+    inline = str(config).lstrip().startswith(("{", "["))
     try:
-        inline = str(config).lstrip().startswith(("{", "["))
         values = json.loads(str(config) if inline else Path(config).expanduser().read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise UserError(
-            f"--decoding-config must be a JSON object or the path of one: {error}."
+            "--decoding-config must be a JSON object or the path of one; "
+            f"cannot read {'the text' if inline else config}: {cause}."
         ) from None
     if not isinstance(values, dict):
         raise UserError("--decoding-config must be a JSON object of options.")
@@ -170,10 +184,10 @@ def parse_server_options(
                 "other."
             )
 
-    groups = min(Options().eaacd_groups, startup.max_groups)
+    capped = {key: min(getattr(Options(), key), getattr(startup, _CAPS[key])) for key in _CAPS}
     server = ServerOptions(
         methods=tuple(dict.fromkeys([*names, *ALWAYS_OFFERED])),
-        defaults=parse_options({"decoding": names[0], "eaacd_groups": groups} | values),
+        defaults=parse_options({"decoding": names[0]} | capped | values),
         startup=startup,
     )
     server.for_request(values)  # the defaults obey the limits that a request does

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.options import METHOD_NAMES, parse_server_options
+from eaacd_vllm.options import ALWAYS_OFFERED, METHOD_NAMES, parse_server_options
 
 VLLM_VERSION = "0.35.0"
 _ARGUMENTS = ("decoding", "decoding_config")
@@ -45,7 +45,7 @@ def _accept_flags(engine_args: Any) -> None:
             nargs="+",
             metavar="METHOD",
             help=f"The methods to offer, comma-separated, of {', '.join(METHOD_NAMES)}. "
-            "The first is the default; plain and temper are always offered.",
+            f"The first is the default; {' and '.join(ALWAYS_OFFERED)} are always offered.",
         )
         group.add_argument(
             "--decoding-config",

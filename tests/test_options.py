@@ -14,6 +14,45 @@ def test_defaults_are_the_documented_ones():
     assert Options().cutoff == 0
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("decodng", "decoding"),
+        ("decodnig", "decoding"),
+        ("DECODING", "decoding"),
+        ("plausability", "plausibility"),
+        ("end_lamda", "end_lambda"),
+        ("end-lambda", "end_lambda"),
+        ("score_form", "score_from"),
+        ("eacd_beta", "eaacd_beta"),
+    ],
+)
+def test_a_misspelt_key_is_refused(typed, meant):
+    with pytest.raises(UserError, match=f"did you mean {meant}\\?"):
+        parse_server_options("eaacd").for_request({typed: 1})
+
+
+def test_other_plugins_keys_pass():
+    theirs = ["encoding", "decoder", "end", "end_token", "score_format", "session_id", "cdn_url"]
+    server = parse_server_options("eaacd")
+    assert server.for_request(dict.fromkeys(theirs, 1)) == server.defaults
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"a":' * 100_000 + "1" + "}" * 100_000, "nested too deeply"),
+        ('{"max_groups": ' + "9" * 5000 + "}", "5000 digits"),
+    ],
+    ids=["deep", "long number"],
+)
+def test_an_unreadable_config_is_named(tmp_path, text, cause):
+    (path := tmp_path / "decoding.json").write_text(text)
+    for config, name in ((path, "decoding.json"), (text, "the text")):
+        with pytest.raises(UserError, match=f"{name}: .*{cause}"):
+            parse_server_options("eaacd", config)
+
+
 def test_every_method_has_a_name_and_a_class():
     assert set(METHOD_NAMES) == METHODS.keys()
 

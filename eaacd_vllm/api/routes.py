@@ -22,10 +22,11 @@ def attach_routes(app: FastAPI, admission: Callable[[], Any]) -> None:
 
     @app.get("/v1/decoding")
     async def describe() -> dict[str, Any]:
-        """The checkpoint, the methods on offer and the default options."""
+        """The checkpoint, its dtype, the methods on offer and the default options."""
         server = admission().server
         return {
             "model": admission().model,
+            "dtype": str(app.state.engine_client.model_config.dtype).removeprefix("torch."),
             "methods": server.methods,
             "defaults": server.defaults.model_dump(),
         }

@@ -28,7 +28,7 @@ BAD = [
     ({"plausibility": None}, "plausibility must be a number from 0 to 1"),
     ({"eaacd_beta": 0}, "eaacd_beta must be a number above 0"),
     ({"eaacd_groups": 2.5}, "eaacd_groups must be a whole number"),
-    ({"eaacd_groups": 9}, "eaacd_groups must be from 2 to max_groups (8)"),
+    ({"eaacd_groups": 9}, "eaacd_groups must be at most max_groups (8)"),
     ({"plausibility": 1.5}, "plausibility must be a number from 0 to 1"),
     ({"score_from": -1}, "score_from must be a token index"),
     ({"decoding": "scmoe", "scmoe_rank": 13}, "scmoe_rank must be from 1 to this model's 12"),
