@@ -43,7 +43,7 @@ def test_benchmarks_and_examples_use_no_private_name():
     [
         ("kernels", ()),
         ("eaacd_vllm/methods", ("errors", "declarations", "options", "methods")),
-        ("eaacd_vllm/models", ("errors", "options", "methods", "models")),
+        ("eaacd_vllm/models", ("errors", "declarations", "options", "methods", "models")),
     ],
 )
 def test_imports_point_one_way(folder, may_import):
