@@ -83,7 +83,7 @@ def test_kernels_compile_for_sm90(compiled, rows, experts, size, vocab, kv_heads
     for mask in (None, empty(rows, 8192).bool()):
         masked_attention_triton(query, key, key, cache, at, at, mask, query)
 
-    assert len({kernel.name for kernel in compiled}) == 8
+    assert len({kernel.name for kernel in compiled}) == 9
     for kernel in compiled:
         assert kernel.asm["cubin"], kernel.name
         assert kernel.metadata.shared <= H100_SHARED_MEMORY, kernel.name

@@ -12,18 +12,32 @@ from eaacd_kernels.backend import uses_triton
 from eaacd_kernels.cluster import cluster
 from eaacd_kernels.contrast import contrast
 from eaacd_kernels.entropy import expert_entropy, merge_entropy
+from eaacd_kernels.geometry import geometry
+from eaacd_kernels.mask import heavy_positions
 from eaacd_kernels.masked_attention import masked_attention
+from eaacd_kernels.mix import mix_experts
 from eaacd_kernels.paged import PagedKV
 from eaacd_kernels.reliability import reliability
+from eaacd_kernels.skip import skippable
+from eaacd_kernels.states import Readout, Route, expert_states
+from eaacd_kernels.tally import tally
 
 __all__ = [
     "PagedKV",
+    "Readout",
+    "Route",
     "attention_weights",
     "cluster",
     "contrast",
     "expert_entropy",
+    "expert_states",
+    "geometry",
+    "heavy_positions",
     "masked_attention",
     "merge_entropy",
+    "mix_experts",
     "reliability",
+    "skippable",
+    "tally",
     "uses_triton",
 ]

@@ -8,12 +8,14 @@ from torch import Tensor
 from eaacd_kernels.backend import dispatch, dot
 from eaacd_kernels.paged import (
     BLOCK_POSITIONS,
+    MAX_SLICES,
     PagedKV,
     attend,
     contexts,
     dense_heads,
     load_vectors,
     locate,
+    slices_of,
     tile_shape,
 )
 
@@ -21,11 +23,17 @@ _MAX_SPLITS = 64
 
 
 def attention_weights_torch(
-    query: Tensor, cache: PagedKV, requests: Tensor, positions: Tensor, length: int
+    query: Tensor,
+    cache: PagedKV,
+    requests: Tensor,
+    positions: Tensor,
+    length: int,
+    zero_unseen: bool = True,
 ) -> Tensor:
     """[R, `length`] weights from each `query` [R, H, S] to positions up to its own; 0 elsewhere.
 
-    Row r belongs to row `requests[r]` of the block table, and stands at `positions[r]`.
+    Row r belongs to row `requests[r]` of the block table, and stands at `positions[r]`. Without
+    `zero_unseen`, what a row cannot see may hold anything, and `length` costs no time.
     """
     weights = query.new_zeros((len(query), length), dtype=torch.float32)
     for context in contexts(cache, requests, positions):
@@ -37,13 +45,14 @@ def attention_weights_torch(
 
 
 # I_i = mean over heads h of exp(q_h·k_i·scale − lse_h), with lse_h from a first pass.
-@triton.jit(do_not_specialize=["length"])
+@triton.jit(do_not_specialize=["table_stride", "length"])
 def _attention_weights_kernel(
     query: tl.tensor,
     keys: tl.tensor,
     table: tl.tensor,
     requests: tl.tensor,
     positions: tl.tensor,
+    spans: tl.tensor,
     log_mass: tl.tensor,
     weights: tl.tensor,
     query_stride: int,
@@ -61,11 +70,13 @@ def _attention_weights_kernel(
     BLOCK_H: tl.constexpr,
     BLOCK_S: tl.constexpr,
     BLOCK_L: tl.constexpr,
+    MAX_SLICES: tl.constexpr,
 ) -> None:
     row, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     end = tl.load(positions + row).to(tl.int32) + 1
     table += tl.load(requests + row) * table_stride
     real = tl.arange(0, BLOCK_H) < GROUP
+    slices, used = slices_of(spans, row, MAX_SLICES)
 
     for start in range(tl.maximum(end - window, 0) + split * BLOCK_L, end, splits * BLOCK_L):
         at = start + tl.arange(0, BLOCK_L)
@@ -77,23 +88,33 @@ def _attention_weights_kernel(
             q = load_vectors(query + row * query_stride, head * S, real, S, BLOCK_S)
             k = load_vectors(keys, offsets, valid, S, BLOCK_S)
             scores = dot(q, tl.trans(k), tl.zeros([BLOCK_H, BLOCK_L], tl.float32)) * scale
-            scores -= tl.load(log_mass + row * G * GROUP + head, real, 0.0)[:, None]
+            parts = log_mass + slices[None, :] * G * GROUP + head[:, None]
+            parts = tl.load(parts, real[:, None] & used[None, :], -1e30)
+            top = tl.max(parts, 1)
+            scores -= (top + tl.log(tl.sum(tl.exp(parts - top[:, None]), 1)))[:, None]
             total += tl.sum(tl.exp(tl.where(real[:, None] & valid[None, :], scores, -1e30)), 0)
             offsets += head_stride
         tl.store(weights + row * length + at, total / (G * GROUP), valid)
 
 
 def attention_weights_triton(
-    query: Tensor, cache: PagedKV, requests: Tensor, positions: Tensor, length: int
+    query: Tensor,
+    cache: PagedKV,
+    requests: Tensor,
+    positions: Tensor,
+    length: int,
+    zero_unseen: bool = True,
 ) -> Tensor:
     query = dense_heads(query)
-    log_mass, _ = attend(query, cache, requests, positions, None, scores_only=True)
-    weights = query.new_zeros((len(query), length), dtype=torch.float32)
+    spans, log_mass, _ = attend(query, cache, requests, positions, None, scores_only=True)
+    allocate = query.new_zeros if zero_unseen else query.new_empty
+    weights = allocate((len(query), length), dtype=torch.float32)
     splits = min(_MAX_SPLITS, triton.cdiv(length, BLOCK_POSITIONS))
     _attention_weights_kernel[(len(query), splits)](
-        query, cache.keys, cache.table, requests, positions, log_mass.logsumexp(-1), weights,
+        query, cache.keys, cache.table, requests, positions, spans, log_mass, weights,
         query.stride(0), *cache.keys.stride()[:3], cache.table.stride(0), length,
-        cache.scale, cache.window, cache.keys.shape[1], **tile_shape(query, cache), num_stages=2,
+        cache.scale, cache.window, cache.keys.shape[1], **tile_shape(query, cache),
+        MAX_SLICES=MAX_SLICES, num_stages=2,
     )  # fmt: skip
     return weights
 

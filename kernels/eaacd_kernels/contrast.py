@@ -27,8 +27,13 @@ class Contrasted(NamedTuple):
     penalties: Tensor  # [R, J]: G_j, 0 past a row's own groups
 
 
-def contrast_torch(projected: Tensor, low_groups: Tensor) -> Contrasted:
-    """Contrast each row with its first `low_groups` [R] low groups."""
+def contrast_torch(
+    projected: Tensor, low_groups: Tensor, min_lambda: Tensor | None = None
+) -> Contrasted:
+    """Contrast each row with its first `low_groups` [R] low groups.
+
+    A row whose λ is under its `min_lambda` [R] keeps z.
+    """
     z, high, routed = projected[:, :3].float().unbind(1)
     low = projected[:, 3:].float()
     real = torch.arange(low.shape[1], device=low.device) < low_groups[:, None]
@@ -39,7 +44,8 @@ def contrast_torch(projected: Tensor, low_groups: Tensor) -> Contrasted:
     penalties = divergence.clamp(min=0) * real
     shares = torch.where(penalties.sum(-1, keepdim=True) > 0, penalties, real.float())
     shares = shares / shares.sum(-1, keepdim=True).clamp(min=1e-30)
-    logits = torch.lerp(z, routed - (shares[:, None] @ low)[:, 0], uncertainty[:, None])
+    weight = uncertainty if min_lambda is None else uncertainty * (uncertainty >= min_lambda)
+    logits = torch.lerp(z, routed - (shares[:, None] @ low)[:, 0], weight[:, None])
     return Contrasted(logits, uncertainty, penalties)
 
 
@@ -90,6 +96,7 @@ def _contrast_kernel(
     projected: tl.tensor,
     summaries: tl.tensor,
     low_groups: tl.tensor,
+    min_lambda: tl.tensor,
     logits: tl.tensor,
     out_uncertainty: tl.tensor,
     out_penalties: tl.tensor,
@@ -115,6 +122,8 @@ def _contrast_kernel(
     entropy = log_mass - tl.sum(share * tl.load(summary + 1, used, 0.0), 0)
     uncertainty = tl.maximum(entropy, 0.0) / log_vocab
     tl.store(out_uncertainty + row, uncertainty, tile == 0)
+    if min_lambda is not None:
+        uncertainty = tl.where(uncertainty < tl.load(min_lambda + row), 0.0, uncertainty)
 
     share, high_mass = _softmax(tl.load(summary + 2, used, float("-inf")))
     weighted = tl.zeros([BLOCK_V], tl.float32)
@@ -139,7 +148,9 @@ def _contrast_kernel(
     tl.store(logits + row * vocab + token, result, inside)
 
 
-def contrast_triton(projected: Tensor, low_groups: Tensor) -> Contrasted:
+def contrast_triton(
+    projected: Tensor, low_groups: Tensor, min_lambda: Tensor | None = None
+) -> Contrasted:
     rows, slots, vocab = projected.shape
     tiles, lows = triton.cdiv(vocab, _BLOCK_V), slots - 3
     shape = (projected.stride(0), projected.stride(1), vocab)
@@ -151,7 +162,8 @@ def contrast_triton(projected: Tensor, low_groups: Tensor) -> Contrasted:
     )
     _contrast_summary_kernel[(rows, tiles)](projected, summaries, *shape, lows, _BLOCK_V)
     _contrast_kernel[(rows, tiles)](
-        projected, summaries, low_groups.contiguous(), *result, *shape, math.log(vocab),
+        projected, summaries, low_groups.contiguous(),
+        None if min_lambda is None else min_lambda.contiguous(), *result, *shape, math.log(vocab),
         lows, _BLOCK_V, triton.next_power_of_2(tiles),
     )  # fmt: skip
     return result

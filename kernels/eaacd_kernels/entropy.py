@@ -95,6 +95,22 @@ def _expert_entropy_kernel(
     tl.store(out + 1, tl.log(mass) - moment / mass, live)
 
 
+@triton.jit
+def _merge_entropy_kernel(
+    parts: tl.tensor, needed: tl.tensor, out: tl.tensor, splits: int, BLOCK: tl.constexpr
+) -> None:
+    slot = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    wanted, split = tl.load(needed + tl.program_id(0)) != 0, tl.arange(0, BLOCK)
+    parts += (slot * splits + split) * 2
+    log_mass = tl.load(parts, wanted & (split < splits), -1e30)
+    entropy = tl.load(parts + 1, wanted & (split < splits), 0.0)
+    top = tl.max(log_mass, 0)
+    total = top + tl.log(tl.sum(tl.exp(log_mass - top), 0))
+    merged = tl.sum(tl.exp(log_mass - total) * (entropy - (log_mass - total)), 0)
+    tl.store(out + slot * 2, tl.where(wanted, total, 0.0))
+    tl.store(out + slot * 2 + 1, tl.where(wanted, merged, 0.0))
+
+
 def expert_entropy_triton(hidden: Tensor, weight: Tensor, needed: Tensor) -> Tensor:
     rows, experts, size = hidden.shape
     vocab = len(weight)
@@ -107,14 +123,18 @@ def expert_entropy_triton(hidden: Tensor, weight: Tensor, needed: Tensor) -> Ten
     span = triton.cdiv(triton.cdiv(vocab, block_v), _SPLITS) * block_v
     splits = triton.cdiv(vocab, span)
 
-    parts = hidden.new_zeros((rows, experts, splits, 2), dtype=torch.float32)
-    order = needed.to(torch.int8).argsort(descending=True, stable=True)
+    parts = hidden.new_empty((rows, experts, splits, 2), dtype=torch.float32)
+    order = needed.view(torch.uint8).argsort(descending=True, stable=True)
     # Rows vary fastest, so programs that run together share weight tiles in L2.
     _expert_entropy_kernel[(triton.cdiv(rows * experts, block_m), splits)](
         hidden.contiguous(), weight.contiguous(), order, needed.sum(), parts, vocab, span,
         experts, size, block_m, block_v, block_d, num_warps=warps, num_stages=3,
     )  # fmt: skip
-    return merge_entropy(parts) * needed[:, None, None]
+    summary = parts.new_empty((rows, experts, 2))
+    _merge_entropy_kernel[(rows, experts)](
+        parts, needed.contiguous(), summary, splits, _SPLITS, num_warps=1
+    )
+    return summary
 
 
 expert_entropy = dispatch(expert_entropy_triton, expert_entropy_torch)

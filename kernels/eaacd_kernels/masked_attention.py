@@ -7,7 +7,15 @@ import triton.language as tl
 from torch import Tensor
 
 from eaacd_kernels.backend import dispatch
-from eaacd_kernels.paged import PagedKV, attend, contexts, dense_heads, load_vectors
+from eaacd_kernels.paged import (
+    MAX_SLICES,
+    PagedKV,
+    attend,
+    contexts,
+    dense_heads,
+    load_vectors,
+    slices_of,
+)
 
 
 def masked_attention_torch(
@@ -47,6 +55,7 @@ def _masked_attention_kernel(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
+    spans: tl.tensor,
     log_mass: tl.tensor,
     outputs: tl.tensor,
     out: tl.tensor,
@@ -56,7 +65,7 @@ def _masked_attention_kernel(
     scale: float,
     GROUP: tl.constexpr,
     S: tl.constexpr,
-    SPLITS: tl.constexpr,
+    MAX_SLICES: tl.constexpr,
     BLOCK_S: tl.constexpr,
 ) -> None:
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -67,11 +76,12 @@ def _masked_attention_kernel(
     own_score = tl.sum(q * k, 0) * scale
 
     slot = row * tl.num_programs(1) + head
-    splits = slot * SPLITS + tl.arange(0, SPLITS)
-    scores = tl.load(log_mass + splits)
+    slices, used = slices_of(spans, row, MAX_SLICES)
+    slices = slices * tl.num_programs(1) + head
+    scores = tl.load(log_mass + slices, used, float("-inf"))
     top = tl.maximum(tl.max(scores, 0), own_score)
     weights, own_weight = tl.exp(scores - top), tl.exp(own_score - top)
-    total = tl.sum(weights[:, None] * load_vectors(outputs, splits * S, splits >= 0, S, BLOCK_S), 0)
+    total = tl.sum(weights[:, None] * load_vectors(outputs, slices * S, used, S, BLOCK_S), 0)
     tl.store(
         out + slot * S + s, (total + own_weight * v) / (tl.sum(weights, 0) + own_weight), s < S
     )
@@ -89,11 +99,11 @@ def masked_attention_triton(
 ) -> None:
     query, key, value = map(dense_heads, (query, key, value))
     rows, heads, size = query.shape
-    log_mass, outputs = attend(query, cache, requests, positions, mask, scores_only=False)
+    slices = attend(query, cache, requests, positions, mask, scores_only=False)
     _masked_attention_kernel[(rows, heads)](
-        query, key, value, log_mass, outputs, out, query.stride(0), key.stride(0), value.stride(0),
-        cache.scale, heads // key.shape[1], size, log_mass.shape[-1], triton.next_power_of_2(size),
-        num_warps=1,
+        query, key, value, *slices, out, query.stride(0), key.stride(0), value.stride(0),
+        cache.scale, heads // key.shape[1], size, MAX_SLICES, triton.next_power_of_2(size),
+        num_warps=2,
     )  # fmt: skip
 
 

@@ -12,7 +12,8 @@ from eaacd_kernels.backend import dot
 
 BLOCK_POSITIONS = 64
 _PROGRAMS = 256  # enough to fill a large GPU
-_MAX_SPLITS = 16
+MAX_SLICES = 32  # of one row's context
+_BLOCK_ROWS = 256  # rows that share their spare programs
 
 
 class PagedKV(NamedTuple):
@@ -29,6 +30,14 @@ class PagedKV(NamedTuple):
         block_size = self.keys.shape[2]
         blocks = self.table[request, positions // block_size].long()
         return blocks, slice(None), positions % block_size
+
+
+class Slices(NamedTuple):
+    """Attention over each of N slices of the rows' contexts."""
+
+    spans: Tensor  # [R, 2]: a row's first slice, and how many it has
+    log_mass: Tensor  # [N, H]: the log-sum-exp of the scores
+    outputs: Tensor | None  # [N, H, S]
 
 
 class Context(NamedTuple):
@@ -81,8 +90,35 @@ def load_vectors(
     return tl.load(base + offsets[:, None] + s, valid[:, None] & (s < S), 0.0)
 
 
+@triton.jit
+def _find_slice(
+    positions: tl.tensor,
+    rows: int,
+    window: int,
+    BLOCK_R: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+    MAX_SLICES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's row, its slice of that row, and how many the row has: none if it is idle.
+
+    Each row gets one program, and a share of the spare ones by the length of its context.
+    """
+    row = tl.program_id(2) * BLOCK_R + tl.arange(0, BLOCK_R)
+    seen = tl.minimum(tl.load(positions + row, row < rows, -1).to(tl.int32) + 1, window)
+    tiles = tl.cdiv(seen, BLOCK_L)
+    spare = tl.num_programs(0) - tl.minimum(rows, BLOCK_R)
+    slices = tl.minimum(1 + spare * tiles // tl.sum(tiles, 0), tl.minimum(tiles, MAX_SLICES))
+    index = tl.program_id(0) - (tl.cumsum(slices, 0) - slices)
+    ours = (index >= 0) & (index < slices)
+    return (
+        tl.sum(tl.where(ours, row, 0), 0).to(tl.int64),
+        tl.sum(tl.where(ours, index, 0), 0),
+        tl.sum(tl.where(ours, slices, 0), 0),
+    )
+
+
 # Flash decoding: each program takes a slice of one row's context for one KV head's queries.
-@triton.jit(do_not_specialize=["mask_stride"])
+@triton.jit(do_not_specialize=["table_stride", "mask_stride", "rows"])
 def _attend_kernel(
     query: tl.tensor,
     keys: tl.tensor,
@@ -91,6 +127,7 @@ def _attend_kernel(
     requests: tl.tensor,
     positions: tl.tensor,
     mask: tl.tensor,
+    out_spans: tl.tensor,
     out_log_mass: tl.tensor,
     out_values: tl.tensor,
     query_stride: int,
@@ -99,6 +136,7 @@ def _attend_kernel(
     slot_stride: int,
     table_stride: int,
     mask_stride: int,
+    rows: int,
     scale: float,
     window: int,
     OWN_POSITION: tl.constexpr,
@@ -108,9 +146,16 @@ def _attend_kernel(
     BLOCK_H: tl.constexpr,
     BLOCK_S: tl.constexpr,
     BLOCK_L: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    MAX_SLICES: tl.constexpr,
 ) -> None:
-    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    split, splits = tl.program_id(2), tl.num_programs(2)
+    row, split, splits = _find_slice(positions, rows, window, BLOCK_R, BLOCK_L, MAX_SLICES)
+    if splits == 0:
+        return
+    slot = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    kv_head = tl.program_id(1).to(tl.int64)
+    tl.store(out_spans + 2 * row, slot, (split == 0) & (kv_head == 0))
+    tl.store(out_spans + 2 * row + 1, splits, (split == 0) & (kv_head == 0))
     position = tl.load(positions + row).to(tl.int32)
     first, end = tl.maximum(position - window + 1, 0), position + OWN_POSITION
     table += tl.load(requests + row) * table_stride
@@ -138,11 +183,20 @@ def _attend_kernel(
             total = dot(p.to(v.dtype), v, total * decay[:, None])
 
     mass = tl.maximum(mass, 1e-30)
-    out = (row * tl.num_programs(1) * GROUP + head) * splits + split
+    out = slot * tl.num_programs(1) * GROUP + head
     tl.store(out_log_mass + out, top + tl.log(mass), real)
     if out_values is not None:
         s = tl.arange(0, BLOCK_S)[None, :]
         tl.store(out_values + out[:, None] * S + s, total / mass[:, None], real[:, None] & (s < S))
+
+
+@triton.jit
+def slices_of(
+    spans: tl.tensor, row: tl.tensor, MAX_SLICES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The places that a row's slices may have in `Slices`, and which of them it has."""
+    index = tl.arange(0, MAX_SLICES)
+    return tl.load(spans + 2 * row).to(tl.int64) + index, index < tl.load(spans + 2 * row + 1)
 
 
 def tile_shape(query: Tensor, cache: PagedKV) -> dict[str, int]:
@@ -171,22 +225,27 @@ def attend(
     mask: Tensor | None,
     *,
     scores_only: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """Log-sum-exp [R, H, splits] and output [R, H, splits, S] over each slice of the context.
-
-    With `scores_only` the context includes the row's own position, and there is no output.
-    """
+) -> Slices:
+    """With `scores_only` the context includes the row's own position, and there is no output."""
     rows, heads, size = query.shape
     kv_heads = cache.keys.shape[1]
-    longest = triton.cdiv(cache.table.shape[1] * cache.keys.shape[2], BLOCK_POSITIONS)
-    wanted = min(_MAX_SPLITS, longest, triton.cdiv(_PROGRAMS, rows * kv_heads))
-    splits = triton.next_power_of_2(wanted)
-    log_mass = query.new_empty((rows, heads, splits), dtype=torch.float32)
-    outputs = None if scores_only else log_mass.new_empty((rows, heads, splits, size))
-    _attend_kernel[(rows, kv_heads, splits)](
-        query, cache.keys, cache.values, cache.table, requests, positions, mask, log_mass, outputs,
+    together, blocks = min(rows, _BLOCK_ROWS), triton.cdiv(rows, _BLOCK_ROWS)
+    programs = min(max(2 * together, triton.cdiv(_PROGRAMS, kv_heads)), together * MAX_SLICES)
+    if blocks > 1:  # a prefill, whose rows are many and alike
+        programs = together
+    log_mass = query.new_empty((blocks * programs, heads), dtype=torch.float32)
+    slices = Slices(
+        query.new_empty((rows, 2), dtype=torch.int32),
+        log_mass,
+        None if scores_only else log_mass.new_empty((*log_mass.shape, size)),
+    )
+    # The block table's look-up takes stages too, so five are what double-buffer keys and values.
+    stages = 5 if size * query.element_size() <= 256 else 2
+    _attend_kernel[(programs, kv_heads, blocks)](
+        query, cache.keys, cache.values, cache.table, requests, positions, mask, *slices,
         query.stride(0), *cache.keys.stride()[:3], cache.table.stride(0),
-        0 if mask is None else mask.stride(0), cache.scale, cache.window,
-        OWN_POSITION=int(scores_only), **tile_shape(query, cache), num_stages=2,
+        0 if mask is None else mask.stride(0), rows, cache.scale, cache.window,
+        OWN_POSITION=int(scores_only), **tile_shape(query, cache), BLOCK_R=_BLOCK_ROWS,
+        MAX_SLICES=MAX_SLICES, num_stages=stages,
     )  # fmt: skip
-    return log_mass, outputs
+    return slices

@@ -26,9 +26,19 @@ class Ranking(NamedTuple):
 
 
 def reliability_torch(
-    leader: Tensor, norm: Tensor, entropy: Tensor, terms: Tensor, vocab: int
+    leader: Tensor,
+    norm: Tensor,
+    entropy: Tensor | None,
+    terms: Tensor,
+    vocab: int,
+    gates: Tensor | None = None,
 ) -> Ranking:
-    """Rank the groups `leader` [R, K] from `cluster`. `terms` [R, 2] holds a and b, 0 or 1."""
+    """Rank the groups `leader` [R, K] from `cluster`. `terms` [R, 2] holds a and b, 0 or 1.
+
+    No `entropy` means zeros. In a row with neither term, the half of the experts with the highest
+    `gates` [R, K] is the high group, and the rest one low group.
+    """
+    entropy = torch.zeros_like(norm) if entropy is None else entropy
     present = leader >= 0
     count = present.sum(-1, keepdim=True)
     is_leader = leader == torch.arange(leader.shape[1], device=leader.device)
@@ -56,7 +66,11 @@ def reliability_torch(
     high = score.masked_fill(~present, -math.inf).argmax(-1, keepdim=True)
     in_high = leader == leader.gather(1, high)
     low_number = (is_leader & ~in_high).cumsum(-1).gather(1, leader.clamp(min=0).long())
-    group = torch.where(in_high, 0, low_number).masked_fill(~present, -1)
+    group = torch.where(in_high, 0, low_number)
+    if gates is not None:
+        order = gates.masked_fill(~present, -1).argsort(dim=-1, descending=True, stable=True)
+        group = torch.where(confidence + consistency == 0, 2 * order.argsort(-1) >= count, group)
+    group = group.masked_fill(~present, -1)
 
     bound = 0.5 * math.log(vocab) / (0.5 * math.log(vocab) + spread(norm))
     floor = confidence * (1 - bound) * strength + share
@@ -82,6 +96,7 @@ def _reliability_kernel(
     norms: tl.tensor,
     entropies: tl.tensor,
     terms: tl.tensor,
+    gates: tl.tensor,
     out_group: tl.tensor,
     out_score: tl.tensor,
     out_settled: tl.tensor,
@@ -94,7 +109,9 @@ def _reliability_kernel(
     leader = tl.load(leaders + row * K + e, e < K, -1)
     present = leader >= 0
     norm = tl.load(norms + row * K + e, present, 0.0)
-    entropy = tl.load(entropies + row * K + e, present, 0.0)
+    entropy = tl.zeros([BLOCK_K], tl.float32)
+    if entropies is not None:
+        entropy = tl.load(entropies + row * K + e, present, 0.0)
     confidence, consistency = tl.load(terms + row * 2), tl.load(terms + row * 2 + 1)
 
     count = tl.sum(present.to(tl.float32), 0)
@@ -112,7 +129,13 @@ def _reliability_kernel(
     in_high = leader == tl.sum(tl.where(e == high, leader, 0), 0)
     low_leader = (leader == e) & ~in_high
     low_number = tl.sum((low_leader[None, :] & (e[None, :] <= leader[:, None])).to(tl.int32), 1)
-    group = tl.where(present, tl.where(in_high, 0, low_number), -1)
+    group = tl.where(in_high, 0, low_number)
+    if gates is not None:
+        gate = tl.load(gates + row * K + e, present, -1.0)
+        tied = (gate[None, :] == gate[:, None]) & (e[None, :] < e[:, None])
+        rank = tl.sum(((gate[None, :] > gate[:, None]) | tied).to(tl.int32), 1)
+        group = tl.where(confidence + consistency == 0, (2 * rank >= count).to(tl.int32), group)
+    group = tl.where(present, group, -1)
 
     bound = half_log_vocab / (half_log_vocab + sigma_n)
     floor = confidence * (1 - bound) * strength + share
@@ -125,7 +148,12 @@ def _reliability_kernel(
 
 
 def reliability_triton(
-    leader: Tensor, norm: Tensor, entropy: Tensor, terms: Tensor, vocab: int
+    leader: Tensor,
+    norm: Tensor,
+    entropy: Tensor | None,
+    terms: Tensor,
+    vocab: int,
+    gates: Tensor | None = None,
 ) -> Ranking:
     rows, experts = leader.shape
     ranking = Ranking(
@@ -134,8 +162,9 @@ def reliability_triton(
         leader.new_empty(rows, dtype=torch.bool),
     )
     _reliability_kernel[(rows,)](
-        leader.contiguous(), norm.contiguous(), entropy.contiguous(), terms.contiguous(),
+        *(x if x is None else x.contiguous() for x in (leader, norm, entropy, terms, gates)),
         *ranking, 0.5 * math.log(vocab), experts, triton.next_power_of_2(experts),
+        num_warps=4 if experts <= 64 else 16,
     )  # fmt: skip
     return ranking
 
