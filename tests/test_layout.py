@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from eaacd_vllm.declarations import BUILT_IN
+
 ROOT = Path(__file__).parents[1]
 VLLM_SIDE = ("api", "engine", "models", "cpu", "plugin.py")
 
@@ -53,3 +55,24 @@ def test_imports_point_one_way(folder, may_import):
 
 def test_kernels_does_not_shadow_the_hugging_face_package():
     assert not (ROOT / "kernels/__init__.py").exists()
+
+
+@pytest.mark.parametrize(("one", "other"), [("api", "engine"), ("engine", "api")])
+def test_the_two_processes_do_not_import_each_other(one, other):
+    names = (name for _, node in nodes(f"eaacd_vllm/{one}/**/*.py") for name in imported(node))
+    assert [name for name in names if name.startswith(f"eaacd_vllm.{other}")] == []
+
+
+def test_neither_process_names_a_method():
+    methods = {declared.name for declared in BUILT_IN}
+    options = {key for declared in BUILT_IN for key in (*declared.keys, declared.amateur) if key}
+
+    def names_one(node):
+        if isinstance(node, ast.Constant):
+            return node.value in methods | options
+        parts = [name.split(".") for name in imported(node)]
+        modules = {part[2] for part in parts if part[:2] == ["eaacd_vllm", "methods"]}
+        return getattr(node, "attr", None) in options or bool(modules & methods)
+
+    code = nodes("eaacd_vllm/api/**/*.py", "eaacd_vllm/engine/**/*.py")
+    assert [(str(path), node.lineno) for path, node in code if names_one(node)] == []

@@ -9,14 +9,16 @@ from torch import Tensor
 from vllm.utils import torch_utils
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
+from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.engine import plan
 from eaacd_vllm.engine.counts import Counts, row_counts
 from eaacd_vllm.engine.graphs import Graphs, Result
 from eaacd_vllm.engine.model import TappedModel
+from eaacd_vllm.engine.passes.weak import WeakPass, weak_model
 from eaacd_vllm.engine.plan import Row, Span
 from eaacd_vllm.engine.rows import Batch
+from eaacd_vllm.engine.stock import Runner
 from eaacd_vllm.engine.traces import PendingEntry
-from eaacd_vllm.engine.weak import WEAK_MODELS, WeakPass
 from eaacd_vllm.methods import offered_methods
 from eaacd_vllm.methods.base import plausible
 from eaacd_vllm.models import model_shape
@@ -24,18 +26,17 @@ from eaacd_vllm.options import ServerOptions
 
 
 class Decoder:
-    def __init__(self, runner: Any, server: ServerOptions) -> None:
+    def __init__(self, runner: Runner, server: ServerOptions) -> None:
         self.server, self.device = server, runner.device
-        self.methods = offered_methods(model_shape(runner.model_config), server)
+        self.methods = offered_methods(model_shape(runner.vllm_config.model_config), server)
         layers = {layer for method in self.methods.values() for layer in method.residual_layers()}
         self.model = TappedModel(runner, sorted(layers))
+        declared = server.declarations
         self.weak = {
-            name: build(self.model, server)
-            for name, build in WEAK_MODELS.items()
-            if name in self.methods
+            d.name: weak_model(self.model, server, d) for d in declared if d.has_weak_model
         }
         head = self.model.head
-        if "eaacd" in self.methods:
+        if any(d.experts for d in declared):
             head.factor  # noqa: B018  Built now, while vLLM is still counting memory.
 
         # A call's memory grows with its rows; a second shadow pass costs more than a wider one.
@@ -53,7 +54,7 @@ class Decoder:
             rows = [span.row(position) for span in ours for position in span.positions]
             if not rows:
                 continue
-            lines = [(r.token, r.sequence, r.position, r.request.options.scmoe_rank) for r in rows]
+            lines = [(r.token, r.sequence, r.position, r.request.rank) for r in rows]
             table = self._upload(lines, torch.int64).T
             tokens, requests, positions, ranks = (line.contiguous() for line in table)
             # All in one pass: a request may read a prefix that another fills in this same step.
@@ -115,12 +116,12 @@ class Decoder:
         return Result(contrast, row_counts(contrast))
 
     def _count(self, batch: Batch, result: Result, rows: Sequence[Row], sampling: bool) -> None:
-        call, options = rows[0].request.call, rows[0].request.options
-        if sampling and call.method != "plain":
+        call = rows[0].request.call
+        if sampling and call.method != PLAIN:
             self.counts.add(call.method, result.counts[: len(rows)])
         shadow_tokens, batch.shadow_tokens = batch.shadow_tokens, 0
         if self.graphs.is_static(call):  # a replay runs no Python, and a shadow takes every row
-            shadow_tokens = 0 if options.eaacd_shadow == "none" else len(rows)
+            shadow_tokens = 0 if rows[0].request.shadow == "none" else len(rows)
         self.counts.on_host[call.method]["shadow_tokens"] += shadow_tokens
 
     def _upload(self, values: list[Any], dtype: torch.dtype) -> Tensor:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context, set_forward_context
 
-from eaacd_vllm.engine.kv import check_attention
+from eaacd_vllm.engine.passes.kv import check_attention
+from eaacd_vllm.engine.stock import Runner
 from eaacd_vllm.engine.taps import SidePass, Taps, attention_layers
 from eaacd_vllm.methods.base import Experts
 from eaacd_vllm.models import FAMILIES
@@ -20,7 +20,7 @@ _ATTENTION_FUSIONS = ("fuse_attn_quant", "fuse_rope_kvcache", "fuse_qk_norm_rope
 
 
 class TappedModel:
-    def __init__(self, runner: Any, residual_layers: Iterable[int]) -> None:
+    def __init__(self, runner: Runner, residual_layers: Iterable[int]) -> None:
         self.config = runner.vllm_config
         self.module = runner.get_model()
         self.max_tokens: int = runner.max_num_tokens
@@ -28,7 +28,7 @@ class TappedModel:
         for layer in self.attention:
             check_attention(layer)
 
-        self.family = FAMILIES[runner.model_config.architectures[0]]
+        self.family = FAMILIES[self.config.model_config.architectures[0]]
         self.head = lm_head(self.module)
         self.final_layer = FinalLayer(self.module, self.family, self.max_tokens)
         with uncompiled(None, self.config):

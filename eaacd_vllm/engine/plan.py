@@ -20,6 +20,8 @@ class Request:
     options: Options
     call: Call
     settings: tuple[int, ...]  # as a table holds them
+    shadow: str
+    rank: int  # of its weak routing
     trace: tuple[str, str] | None = None
     scored: range = range(0)  # the prompt positions whose next token is contrasted
 
@@ -32,6 +34,8 @@ class Request:
             options,
             Call(options.decoding, method.variant(options)),
             tuple(settings.tolist()),
+            options.declaration.shadow_of(options),
+            options.declaration.rank_of(options),
             admitted.trace,
             range(max(0, options.score_from - 1), scored_len - 1),
         )

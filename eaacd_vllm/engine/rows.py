@@ -9,9 +9,9 @@ from vllm.distributed import get_tensor_model_parallel_world_size, tensor_model_
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from eaacd_kernels import attention_weights, uses_triton
-from eaacd_vllm.engine.kv import Caches
 from eaacd_vllm.engine.model import TappedModel
-from eaacd_vllm.engine.shadow import QueryShadow, Reencoding, reencode
+from eaacd_vllm.engine.passes.kv import Caches
+from eaacd_vllm.engine.passes.shadow import QueryShadow, Reencoding, reencode
 from eaacd_vllm.engine.taps import FINAL
 from eaacd_vllm.methods.base import Experts
 from eaacd_vllm.methods.head import Head

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
+from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.engine import plan, warmup
 from eaacd_vllm.engine.decoder import Decoder
-from eaacd_vllm.engine.kv import Caches
+from eaacd_vllm.engine.passes.kv import Caches
 from eaacd_vllm.engine.plan import Request, Row
 from eaacd_vllm.engine.rows import Batch
 from eaacd_vllm.engine.traces import PendingEntry, Traces
@@ -62,7 +63,7 @@ class DecodingRunner(Runner):
                 slot = self.req_states.req_id_to_index[new.req_id]
                 self.prompt_logprobs_worker.prompt_logprob_start[slot] = 0
             options = admitted.options
-            if options.decoding != "plain" or options.cutoff or admitted.trace:
+            if options.decoding != PLAIN or options.cutoff or admitted.trace:
                 asks = (
                     params.prompt_logprobs is not None
                     or params.prompt_logprob_token_ids is not None
@@ -169,7 +170,7 @@ class DecodingRunner(Runner):
     def _count_tokens(self, input_batch: Any, rows: list[Row]) -> None:
         ends = input_batch.num_computed_tokens_np + input_batch.num_scheduled_tokens
         counts = self.decoder.counts.on_host
-        counts["plain"]["tokens"] += int((ends >= input_batch.prefill_len_np).sum()) - len(rows)
+        counts[PLAIN]["tokens"] += int((ends >= input_batch.prefill_len_np).sum()) - len(rows)
         for row in rows:
             counts[row.request.call.method]["tokens"] += 1
 

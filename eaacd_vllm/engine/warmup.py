@@ -14,10 +14,10 @@ import torch
 
 from eaacd_vllm.engine import plan
 from eaacd_vllm.engine.decoder import Decoder
-from eaacd_vllm.engine.kv import BlankCaches, Caches, check_layout
+from eaacd_vllm.engine.passes.kv import BlankCaches, Caches, check_layout
+from eaacd_vllm.engine.passes.shadow import Reencoding, reencode
 from eaacd_vllm.engine.plan import Request, Span
 from eaacd_vllm.engine.rows import Batch
-from eaacd_vllm.engine.shadow import Reencoding, reencode
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.messages import Admitted
 
@@ -68,11 +68,11 @@ def rehearse(runner: Any) -> None:
         spans = [Span(request, 0, token, range(1), True) for token in range(len(hidden))]
         decoder.run_weak_models(batch, spans)
         rows = plan.sampled_rows(spans[: decoder.max_rows])
-        if request.options.eaacd_shadow != "reencode":
+        if request.shadow != "reencode":
             rows[0] = rows[0]._replace(position=last)  # sizes the mask
         decoder.logits(batch, hidden, rows, hidden.clone, size=len(rows), allowed=allowed)
 
-    if "eaacd" in decoder.methods:
+    if any(request.shadow == "reencode" for request in _requests(decoder)):
         length = min(decoder.server.startup.max_reencode_len, runner.max_model_len)
         mask = hidden.new_zeros(length, dtype=torch.bool)
         longest = [

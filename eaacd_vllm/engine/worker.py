@@ -1,34 +1,19 @@
 """The worker class that `--decoding` selects, and the calls that the API process makes to it."""
 
 import logging
-import operator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.v1.worker.gpu_worker import Worker
 
 from eaacd_kernels.backend import INTERPRETED
+from eaacd_vllm.declarations import declarations
 from eaacd_vllm.engine import warmup
 from eaacd_vllm.engine.runner import DecodingRunner
-from eaacd_vllm.options import METHOD_NAMES
+from eaacd_vllm.engine.stock import Hooks, vet
+from eaacd_vllm.messages import TracedSequence
 
 logger = logging.getLogger(f"vllm.{__name__}")
-
-# vLLM's private names that only a request would reach, checked so that start-up fails instead.
-_RUNNER_NAMES = (
-    "sample",
-    "add_requests",
-    "_remove_request",
-    "masked_token_ids",
-    "structured_outputs_worker.apply_grammar_bitmask",
-    "sampler.logits_processors",
-    "prompt_logprobs_worker.prompt_logprob_start",
-    "req_states.all_token_ids",
-    "req_states.req_id_to_index",
-    "block_tables.input_block_tables",
-    "input_buffers.input_ids",
-    "attn_groups",
-)
 
 
 class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
@@ -36,11 +21,12 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
         super().init_device()
         # The CPU worker builds its runner inline, so this is the one way that suits both.
         stock = type(self.model_runner)
+        vet(stock, Hooks)
         self.model_runner.__class__ = type(f"Decoding{stock.__name__}", (DecodingRunner, stock), {})
 
     def compile_or_warm_up_model(self) -> Any:
         runner = self.model_runner
-        operator.attrgetter(*_RUNNER_NAMES)(runner)
+        vet(runner)
         if (kv_cache := getattr(runner, "extensible_kv_cache", None)) is not None:
             # This cache is sized from warm-up's peaks, not from the earlier profile.
             torch.accelerator.reset_peak_memory_stats(self.device)
@@ -57,7 +43,7 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
         if self.rank == 0:
             self.model_runner.traces.open(trace_id)
 
-    def close_trace(self, trace_id: str) -> list[dict[str, Any]]:
+    def close_trace(self, trace_id: str) -> list[TracedSequence]:
         return self.model_runner.traces.close(trace_id)
 
     def take_decoding_counts(self) -> dict[str, dict[str, float]]:
@@ -67,7 +53,7 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
         decoder = self.model_runner.decoder
         server = decoder.server
         options = server.defaults.model_dump(exclude={"decoding"}) | server.startup.model_dump()
-        unused = tuple(f"{name}_" for name in METHOD_NAMES if name not in server.methods)
+        unused = tuple(f"{name}_" for name in declarations() if name not in server.methods)
         if self.device.type == "cuda":
             backend = f"Triton, {decoder.graphs.count()} CUDA graphs"
         else:

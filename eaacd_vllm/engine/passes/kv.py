@@ -1,12 +1,11 @@
 """vLLM's KV caches, as the `PagedKV` views that our kernels read."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 
 from eaacd_kernels import PagedKV
+from eaacd_vllm.engine.stock import Runner
 from eaacd_vllm.errors import UserError
 
 NO_WINDOW = 2**30
@@ -15,7 +14,7 @@ NO_WINDOW = 2**30
 class Caches:
     """Valid for the batch that the runner last prepared; keep none across steps."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self._tables: dict[str, Tensor] = {}
 
@@ -45,11 +44,12 @@ class BlankCaches(Caches):
     """One page of zeros at every position, for rehearsals before the real caches exist."""
 
     def _storage(self, layer: Attention) -> Tensor:
-        shape = (1, layer.num_kv_heads, self.runner.cache_config.block_size, 2 * layer.head_size)
+        page = self.runner.vllm_config.cache_config.block_size
+        shape = (1, layer.num_kv_heads, page, 2 * layer.head_size)
         return torch.zeros(shape, dtype=self.runner.dtype, device=self.runner.device)
 
     def _table(self, layer: Attention) -> Tensor:
-        blocks = self.runner.max_model_len // self.runner.cache_config.block_size + 1
+        blocks = self.runner.max_model_len // self.runner.vllm_config.cache_config.block_size + 1
         return torch.zeros((1, blocks), dtype=torch.int32, device=self.runner.device)
 
 

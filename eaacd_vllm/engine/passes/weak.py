@@ -1,4 +1,4 @@
-"""The second model of SCMoE and CD, whose KV cache persists from step to step.
+"""A method's second model, whose KV cache persists from step to step.
 
 Each of its attention layers has a twin that never runs, but is registered with vLLM and so gets
 pages in the same blocks as the main model. Accounting, freeing and preemption need nothing more.
@@ -15,8 +15,9 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from eaacd_kernels import masked_attention
-from eaacd_vllm.engine.kv import Caches, check_attention
+from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.engine.model import TappedModel, forward, uncompiled
+from eaacd_vllm.engine.passes.kv import Caches, check_attention
 from eaacd_vllm.engine.taps import SidePass, attention_layers, divert_attention
 from eaacd_vllm.models.amateur import load_amateur
 from eaacd_vllm.options import ServerOptions
@@ -28,7 +29,7 @@ class WeakPass(SidePass):
     twins: dict[str, Attention]  # by the name of the layer that each one caches for
     requests: Tensor
     positions: Tensor
-    ranks: Tensor  # SCMoE's expert for each token, from 1
+    ranks: Tensor  # the weak routing's expert for each token, from 1
 
     def attend(
         self, layer: Attention, query: Tensor, key: Tensor, value: Tensor, out: Tensor
@@ -61,24 +62,20 @@ class WeakModel:
             return forward(self.module, input_ids, side.positions)
 
 
-def _weak_routing(model: TappedModel, server: ServerOptions) -> WeakModel:
-    """SCMoE's: the model itself, with every layer routed to one low-ranked expert."""
-    for layer in model.module.model.layers:
-        if moe := getattr(getattr(layer, model.family.block), "experts", None):
-            _divert_routing(moe.router)
-    return WeakModel("scmoe", model.module, model.config, model.head.weight)
-
-
-def _amateur(model: TappedModel, server: ServerOptions) -> WeakModel:
-    """CD's: a smaller model with the same tokenizer."""
-    module, config = load_amateur(model.config, "cd_amateur", str(server.startup.cd_amateur))
-    for layer in attention_layers(module):
-        check_attention(layer)
-        divert_attention(layer)
-    return WeakModel("cd", module, config, model.head.weight)
-
-
-WEAK_MODELS = {"scmoe": _weak_routing, "cd": _amateur}
+def weak_model(model: TappedModel, server: ServerOptions, declared: Declaration) -> WeakModel:
+    """A smaller model with the same tokenizer, or else the served one, with every layer routed to
+    one low-ranked expert."""
+    module, config = model.module, model.config
+    if key := declared.amateur:
+        module, config = load_amateur(config, key, getattr(server.startup, key))
+        for layer in attention_layers(module):
+            check_attention(layer)
+            divert_attention(layer)
+    else:
+        for layer in module.model.layers:
+            if moe := getattr(getattr(layer, model.family.block), "experts", None):
+                _divert_routing(moe.router)
+    return WeakModel(declared.name, module, config, model.head.weight)
 
 
 def _divert_routing(router: Any) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 
 from eaacd_kernels import masked_attention
-from eaacd_vllm.engine.kv import Caches
 from eaacd_vllm.engine.model import TappedModel
+from eaacd_vllm.engine.passes.kv import Caches
 from eaacd_vllm.engine.taps import SidePass
 
 _QUERY_TILE = 512  # bounds the attention scores of a long sequence
