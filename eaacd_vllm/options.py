@@ -105,7 +105,9 @@ def our_keys(xargs: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _is_slip(name: str) -> bool:
-    return name not in _WORDS and bool(difflib.get_close_matches(name, _KEYS, 1, _ONE_SLIP))
+    # By ratio alone, "temperature" would be a slip for "cd_temperature".
+    alike = [key for key in _KEYS if abs(len(key) - len(name)) <= 2]
+    return name not in _WORDS and bool(difflib.get_close_matches(name, alike, 1, _ONE_SLIP))
 
 
 class ServerOptions(BaseModel):

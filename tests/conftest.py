@@ -26,8 +26,8 @@ def server(checkpoint):
         *("--decoding", "eaacd,dola,end,scmoe,cd", "--decoding-config", json.dumps(config)),
         *("--max-num-batched-tokens", 256, "--long-prefill-token-threshold", 32),
         *("--max-num-seqs", 32, "--kv-cache-memory-bytes", 2**28, "--max-logprobs", 259),
-        "--enable-prompt-tokens-details",
-        env={"OMP_NUM_THREADS": "1"},
+        *("--enable-prompt-tokens-details", "--enable-scale-out"),
+        env={"OMP_NUM_THREADS": "1", "VLLM_ENABLE_COHERE_API": "1"},
     ) as running:
         yield running
 

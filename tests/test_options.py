@@ -34,6 +34,7 @@ def test_a_misspelt_key_is_refused(typed, meant):
 
 def test_other_plugins_keys_pass():
     theirs = ["encoding", "decoder", "end", "end_token", "score_format", "session_id", "cdn_url"]
+    theirs += ["temperature", "groups", "lambda"]
     server = parse_server_options("eaacd")
     assert server.for_request(dict.fromkeys(theirs, 1)) == server.defaults
 

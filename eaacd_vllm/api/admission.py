@@ -2,8 +2,12 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from vllm.exceptions import VLLMValidationError
 
 from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
@@ -14,6 +18,14 @@ from eaacd_vllm.risk import RiskModel
 
 TRACE_KEY = "eaacd_trace"
 Xargs = Mapping[str, Any] | None
+
+
+@contextmanager
+def as_bad_request() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise VLLMValidationError(str(error)) from None
 
 
 def refuse_our_methods(xargs: Xargs) -> None:
@@ -40,12 +52,16 @@ class Admission:
             )
         self.open_traces: set[str] = set()
         self.requests: Counter[str] = Counter()  # by method, until /metrics takes them
+        self._reencoded: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # tokens, by sender
         self._salt = secrets.token_hex(8)
 
     def admit(
-        self, xargs: Xargs, prompt_len: int, new_tokens: int, n: int, scored: bool
+        self, xargs: Xargs, prompt_len: int, new_tokens: int, n: int, scored: bool, sender: Any
     ) -> Options:
-        """`scored` says whether the request asks for prompt log-probabilities."""
+        """`scored` says whether the request asks for prompt log-probabilities.
+
+        The prompts of one `sender` share `max_reencode_tokens`; None stands alone.
+        """
         if self.trace_id(xargs) is None:
             options = self.server.for_request(xargs)
         else:
@@ -55,7 +71,7 @@ class Admission:
         self.methods[options.decoding].check(options)
         if options.declaration.shadow_of(options) == "reencode":
             first = min(max(1, options.score_from), prompt_len) if scored else prompt_len
-            self._check_reencode(options, first, prompt_len + new_tokens - 1, n)
+            self._check_reencode(options, first, prompt_len + new_tokens - 1, n, sender)
         return options
 
     def check_beam_search(self, xargs: Xargs) -> None:
@@ -74,7 +90,9 @@ class Admission:
         weak_model = options.declaration.cache_salt(options)
         return salt if weak_model is None else f"{self._salt}:{weak_model}:{salt or ''}"
 
-    def _check_reencode(self, options: Options, shortest: int, longest: int, n: int) -> None:
+    def _check_reencode(
+        self, options: Options, shortest: int, longest: int, n: int, sender: Any
+    ) -> None:
         """One sequence of each length from `shortest` to `longest` may be run again, `n` times."""
         limits, key = self.server.startup, options.declaration.shadow
         if longest > limits.max_reencode_len:
@@ -84,9 +102,11 @@ class Admission:
                 "max_tokens."
             )
         tokens = n * (shortest + longest) * (longest - shortest + 1) // 2
+        if sender is not None:
+            tokens = self._reencoded[sender] = self._reencoded.get(sender, 0) + tokens
         if tokens > limits.max_reencode_tokens:
             raise UserError(
-                f"{key}=reencode would run up to {tokens:,} tokens again, over "
+                f"{key}=reencode could run {tokens:,} tokens again, over "
                 f"max_reencode_tokens ({limits.max_reencode_tokens:,}); use {key}=query, "
-                "lower max_tokens, or set score_from."
+                "lower max_tokens, send fewer prompts, or set score_from."
             )

@@ -1,20 +1,18 @@
 """Hooks in the process that receives requests: validate each one before it reaches the engine."""
 
+import asyncio
 import functools
 from collections.abc import Callable
-from contextlib import contextmanager
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.exceptions import VLLMValidationError
 from vllm.logprobs import create_prompt_logprobs
 from vllm.sampling_params import BeamSearchParams, SamplingParams
 from vllm.v1.engine import logprobs
 from vllm.v1.engine.input_processor import InputProcessor
 
-from eaacd_vllm.api.admission import Admission, refuse_our_methods
+from eaacd_vllm.api.admission import Admission, as_bad_request, refuse_our_methods
 from eaacd_vllm.declarations import PLAIN
-from eaacd_vllm.errors import UserError
 from eaacd_vllm.messages import Admitted, server_options
 from eaacd_vllm.models import checkpoint_name, model_shape
 
@@ -53,20 +51,12 @@ def new_admission(config: VllmConfig) -> Admission | None:
     return Admission(server, model_shape(config.model_config), checkpoint_name(config.model_config))
 
 
-@contextmanager
-def _as_bad_request() -> Any:
-    try:
-        yield
-    except UserError as error:
-        raise VLLMValidationError(str(error)) from None
-
-
-def _admit(processor: InputProcessor, params: Any, prompt_len: int) -> Any:
+def _admit(processor: InputProcessor, params: Any, prompt_len: int, sender: Any = None) -> Any:
     """The request's options, or None if it is not ours to decode."""
     admission = admission_of(processor)
     beam = isinstance(params, BeamSearchParams)
     xargs = getattr(params, _BEAM_XARGS if beam else "extra_args", None)
-    with _as_bad_request():
+    with as_bad_request():
         if admission is None:
             refuse_our_methods(xargs)
         elif beam:
@@ -76,7 +66,7 @@ def _admit(processor: InputProcessor, params: Any, prompt_len: int) -> Any:
                 params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
             )
             new_tokens = params.max_tokens or processor.model_config.max_model_len - prompt_len
-            return admission.admit(xargs, prompt_len, new_tokens, params.n, scored)
+            return admission.admit(xargs, prompt_len, new_tokens, params.n, scored, sender)
     return None
 
 
@@ -112,7 +102,7 @@ def hook_requests() -> None:
     def _(configure: Any, self: BeamSearchParams, step: SamplingParams, config: VllmConfig) -> None:
         # Beam search sends one request per step, which would get the server's default method.
         if (admission := new_admission(config)) is not None:
-            with _as_bad_request():
+            with as_bad_request():
                 admission.check_beam_search(getattr(self, _BEAM_XARGS, None))
             step.extra_args = {"decoding": PLAIN}
         configure(self, step, config)
@@ -144,29 +134,38 @@ class _CachedContextLogprobs(logprobs.LogprobsProcessor):
 @functools.cache
 def hook_http() -> None:
     """A stream's status line is sent before `process_inputs` runs, so check earlier as well."""
+    from vllm.entrypoints.generate.generative_scoring import serving as scoring
     from vllm.entrypoints.launchers import app as launcher
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.entrypoints.openai.completion.protocol import CompletionRequest
     from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
     from vllm.entrypoints.serve.engine.serving import BaseServing
 
+    from eaacd_vllm.api.bodies import check_bodies
     from eaacd_vllm.api.routes import attach_routes
 
-    def check_first(
-        original: Any, self: Any, /, *args: Any, names: tuple[str, str], **kwargs: Any
-    ) -> Any:
-        given = dict(zip(("request_id", *names), args, strict=False)) | kwargs
-        prompt, params = (given[name] for name in names)
-        if isinstance(params, SamplingParams | BeamSearchParams) and hasattr(self, "engine_client"):
-            processor = self.engine_client.input_processor
-            prompt_len = self._extract_prompt_len(prompt) if admission_of(processor) else 0
-            _admit(processor, params, prompt_len)
-        return original(self, *args, **kwargs)
+    def check(serving: Any, prompt: Any, params: Any, sender: Any) -> None:
+        if isinstance(params, SamplingParams | BeamSearchParams):
+            processor = serving.engine_client.input_processor
+            prompt_len = serving._extract_prompt_len(prompt) if admission_of(processor) else 0
+            _admit(processor, params, prompt_len, sender)
 
-    wrap(BaseServing, "_log_inputs")(functools.partial(check_first, names=("inputs", "params")))
-    wrap(OpenAIServingResponses, "_generate_with_builtin_tools")(
-        functools.partial(check_first, names=("engine_input", "sampling_params"))
-    )
+    # One task logs all of a request's prompts, before any of them runs.
+    @wrap(BaseServing, "_log_inputs")
+    def _(
+        log: Any, self: Any, name: str, inputs: Any, params: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if hasattr(self, "engine_client"):
+            check(self, inputs, params, asyncio.current_task())
+        log(self, name, inputs, params, *args, **kwargs)
+
+    @wrap(OpenAIServingResponses, "_generate_with_builtin_tools")  # logs once the stream has begun
+    def _(generate: Any, self: Any, **kwargs: Any) -> Any:
+        check(self, kwargs["engine_input"], kwargs["sampling_params"], None)
+        return generate(self, **kwargs)
+
+    # This route has no options, and a label outside a method's cut-off would have no score.
+    scoring.SamplingParams = functools.partial(SamplingParams, extra_args={"decoding": PLAIN})
 
     for protocol in (CompletionRequest, ChatCompletionRequest):
 
@@ -179,6 +178,7 @@ def hook_http() -> None:
     # vLLM's own hook for routes loads only plugins that VLLM_PLUGINS names.
     @wrap(launcher, "attach_endpoint_plugins")
     def _(attach: Any, app: Any, *args: Any, **kwargs: Any) -> None:
-        if "decoding" in (app.state.args.additional_config or {}):
+        if decodes := "decoding" in (app.state.args.additional_config or {}):
             attach_routes(app, lambda: admission_of(app.state.engine_client.input_processor))
+        check_bodies(app, decodes)
         attach(app, *args, **kwargs)

@@ -4,12 +4,15 @@ import json
 
 import pytest
 
+from tests.support.checkpoints import EOS
+
 MESSAGES = [{"role": "user", "content": "Hello"}]
 ROUTES = {
     "/v1/completions": {"prompt": "Hello", "max_tokens": 2},
     "/v1/chat/completions": {"messages": MESSAGES, "max_tokens": 2},
     "/v1/responses": {"input": "Hello", "max_output_tokens": 2},
     "/v1/messages": {"messages": MESSAGES, "max_tokens": 2},
+    "/invocations": {"prompt": "Hello", "max_tokens": 2},
 }
 # The options, then what the error must say.
 BAD = [
@@ -18,6 +21,15 @@ BAD = [
     ({"max_groups": 4}, "max_groups is set at start-up only"),
     ({"cd_amateur": "x"}, "cd_amateur is set at start-up only"),
     ({"eaacd_bta": 2}, "did you mean eaacd_beta"),
+    ({"decodng": "dola"}, "did you mean decoding"),
+    ({"plausability": 0.1}, "did you mean plausibility"),
+    ({"end_lamda": 1}, "did you mean end_lambda"),
+    ({"score_form": 1}, "did you mean score_from"),
+    ({"eaacd_beta": {"value": 2}}, "eaacd_beta must be a number above 0"),
+    *(
+        ({"decoding": method, "scmoe_rank": 2**63}, "scmoe_rank must be a whole number from 1")
+        for method in ("cd", "scmoe", "plain")
+    ),
     ({"eaacd_admitted": "x"}, "Unknown option 'eaacd_admitted'"),
     ({"eaacd_trace": "x"}, "Unknown option 'eaacd_trace'"),
     ({"eaacd_shadow": 3}, "eaacd_shadow must be query, reencode or none"),
@@ -73,6 +85,29 @@ def test_reencode_past_its_limit_is_refused(server, route, stream):
     key = "max_output_tokens" if route == "/v1/responses" else "max_tokens"
     response = send(server, route, {"eaacd_shadow": "reencode"}, stream=stream, **{key: 900})
     assert_refused(response, "max_reencode_tokens (262,144); use eaacd_shadow=query")
+
+
+@streamed_or_not
+def test_the_prompts_of_a_request_share_the_reencode_limit(server, stream):
+    # Each could run 20 + 21 + ... + 719 = 258,650 tokens again; an end token stops it at once.
+    nearly = {"max_tokens": 700, "logit_bias": {EOS: 100}, "temperature": 0, "stream": stream}
+    route, xargs, prompt = "/v1/completions", {"eaacd_shadow": "reencode"}, [7] * 20
+    before = server.metric("eaacd_requests_total")
+    assert_refused(send(server, route, xargs, prompt=[prompt] * 20, **nearly), "fewer prompts")
+    assert server.metric("eaacd_requests_total") == before
+    for _ in range(2):  # on one connection
+        assert send(server, route, xargs, prompt=prompt, **nearly).is_success
+
+
+@every_route
+@streamed_or_not
+def test_options_outside_vllm_xargs_are_refused(server, route, stream):
+    for misplaced, message in [
+        ({"decoding": "dola"}, "would ignore decoding: put it in vllm_xargs"),
+        ({"eaacd_beta": 2}, "would ignore eaacd_beta: put it in vllm_xargs"),
+        ({"decodng": "dola"}, "did you mean decoding"),
+    ]:
+        assert_refused(send(server, route, None, stream=stream, **misplaced), message)
 
 
 def test_score_from_brings_reencode_under_its_limit(server):

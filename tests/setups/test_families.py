@@ -75,6 +75,10 @@ def test_without_the_flag_our_methods_are_refused_and_nothing_else_changes(llama
         xargs = {"decoding": method}
         response = stock.post("/v1/completions", prompt="a", stream=stream, vllm_xargs=xargs)
         assert response.status_code == status
+    assert stock.post("/v1/completions", prompt="a", decoding="eaacd").status_code == 400
+    scoring = {"query": "a", "items": ["b"], "label_token_ids": [1, 2]}
+    for xargs, status in (({"decoding": "dola"}, 400), ({"eaacd_beta": 2}, 200)):
+        assert stock.post("/generative_scoring", **scoring, vllm_xargs=xargs).status_code == status
     assert stock.http.get("/v1/decoding").status_code == 404
     assert "eaacd_" not in stock.http.get("/metrics").text
 
