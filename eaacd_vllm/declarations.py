@@ -96,6 +96,8 @@ class _Eaacd(OptionSet):
     eaacd_entropies: Literal["needed", "always"] = Field(
         default="needed", description="needed or always"
     )
+    eaacd_skip: Literal["on", "off"] = Field(default="on", description="on or off")
+    eaacd_min_lambda: float = Field(default=0.0, ge=0, le=1, description="a number from 0 to 1")
 
 
 class _EaacdStartup(OptionSet):

@@ -72,9 +72,10 @@ class TracedSequence(TypedDict):
 # What workers count for /metrics, by method, and what each counter means.
 COUNTERS = {
     "tokens": "Generated tokens.",
+    "skipped_tokens": "Generated tokens that took the plain logits, with no contrast computed.",
     "changed_tokens": "Generated tokens whose top choice is not the plain one.",
     "lambda": "Sum of lambda, the normalised entropy, over generated tokens.",
-    "masked_tokens": "Context positions masked, summed over generated tokens.",
+    "masked_tokens": "Context positions masked, summed over generated tokens not skipped.",
     "masked_rows": "Generated tokens whose mask was not empty.",
     "entropy_tokens": "Generated tokens that needed the per-expert entropies.",
     "shadow_tokens": "Tokens run through a second forward pass.",

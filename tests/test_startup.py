@@ -138,7 +138,7 @@ def test_expert_outputs_that_do_not_add_up_to_the_block(checkpoint, monkeypatch)
     from eaacd_vllm.models import FAMILIES, Family
 
     monkeypatch.setitem(FAMILIES, "LlamaMoEForCausalLM", Family("without its score_scale_factor"))
-    with pytest.raises(UserError, match="does not reproduce the MoE block's own"):
+    with pytest.raises(UserError, match="self-check 'experts' failed"):
         load(checkpoint("llama-moe"))
 
 

@@ -1,31 +1,20 @@
 """The counters behind /metrics. They add up on the device, and nothing waits to read them."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
 
+from eaacd_kernels import tally
+from eaacd_vllm.messages import COUNTERS
 from eaacd_vllm.methods.base import Contrast
 
 _ON_DEVICE = ("changed_tokens", "lambda", "masked_tokens", "masked_rows", "entropy_tokens")
-_ON_HOST = ("tokens", "shadow_tokens")
-
-
-def row_counts(contrast: Contrast) -> Tensor:
-    """[R, counters], in the order of `_ON_DEVICE`."""
-    changed = contrast.logits.argmax(-1) != contrast.plain.argmax(-1)
-    masked = entropies = torch.zeros_like(changed)
-    if (decision := contrast.decision) is not None:
-        masked, entropies = decision.mask.sum(-1), decision.used_entropies
-    return torch.stack(
-        [changed, contrast.uncertainty.nan_to_num(), masked, masked > 0, entropies], -1
-    )
 
 
 class Counts:
     def __init__(self, methods: Iterable[str], device: torch.device) -> None:
-        self.on_host: dict[str, Counter[str]] = defaultdict(Counter)
+        self.on_host: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         zeros = torch.zeros(len(_ON_DEVICE), dtype=torch.float64)
         self._totals = {method: zeros.to(device, copy=True) for method in methods}
         # Copied to without waiting, so a reader may see the totals of a step ago.
@@ -35,7 +24,14 @@ class Counts:
         }
         self._taken = {method: zeros.clone() for method in self._totals}
 
-    def add(self, method: str, counts: Tensor) -> None:
+    def add(self, method: str, contrast: Contrast, rows: int, length: int) -> None:
+        """The first `rows` of `contrast`, whose positions are all under `length`."""
+        mask = flags = None
+        if (decision := contrast.decision) is not None:
+            mask, flags = decision.mask[:rows, :length], decision.used_entropies[:rows]
+        counts = tally(
+            contrast.logits[:rows], contrast.plain[:rows], contrast.uncertainty[:rows], mask, flags
+        )
         self._totals[method] += counts.sum(0)
         self._mirrors[method].copy_(self._totals[method], non_blocking=True)
 
@@ -46,7 +42,8 @@ class Counts:
             totals = mirror.clone()
             new = (totals - self._taken[method]).clamp(min=0).tolist()
             self._taken[method] = totals
-            on_host = self.on_host.pop(method, Counter())
-            increments[method] = dict(zip(_ON_DEVICE, new, strict=True))
-            increments[method] |= {name: on_host[name] for name in _ON_HOST}
+            on_host = self.on_host.pop(method, {})
+            increments[method] = {name: on_host.get(name, 0.0) for name in COUNTERS}
+            for name, count in zip(_ON_DEVICE, new, strict=True):
+                increments[method][name] += count
         return increments

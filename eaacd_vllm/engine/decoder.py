@@ -1,28 +1,31 @@
 """The device's half of a step: turns planned rows into logits."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.utils import torch_utils
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
+from eaacd_kernels import skippable
 from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.engine import plan
-from eaacd_vllm.engine.counts import Counts, row_counts
-from eaacd_vllm.engine.graphs import Graphs, Result
+from eaacd_vllm.engine.counts import Counts
+from eaacd_vllm.engine.graphs import Graphs, upload
+from eaacd_vllm.engine.jobs import Jobs
 from eaacd_vllm.engine.model import TappedModel
-from eaacd_vllm.engine.passes.weak import WeakPass, weak_model
 from eaacd_vllm.engine.plan import Row, Span
 from eaacd_vllm.engine.rows import Batch
 from eaacd_vllm.engine.stock import Runner
 from eaacd_vllm.engine.traces import PendingEntry
 from eaacd_vllm.methods import offered_methods
-from eaacd_vllm.methods.base import plausible
+from eaacd_vllm.methods.base import Contrast, plausible
 from eaacd_vllm.models import model_shape
 from eaacd_vllm.options import ServerOptions
+
+Constrain = Callable[[Tensor, Sequence[int]], Tensor | None]  # see `sampling.Constraints.apply`
 
 
 class Decoder:
@@ -30,104 +33,136 @@ class Decoder:
         self.server, self.device = server, runner.device
         self.methods = offered_methods(model_shape(runner.vllm_config.model_config), server)
         layers = {layer for method in self.methods.values() for layer in method.residual_layers()}
-        self.model = TappedModel(runner, sorted(layers))
-        declared = server.declarations
-        self.weak = {
-            d.name: weak_model(self.model, server, d) for d in declared if d.has_weak_model
-        }
-        head = self.model.head
-        if any(d.experts for d in declared):
-            head.factor  # noqa: B018  Built now, while vLLM is still counting memory.
+        self.model = TappedModel(runner, server.declarations, sorted(layers))
+        self.reach = self.model.head.reach(self.model.module.model.norm.weight)
 
         # A call's memory grows with its rows; a second shadow pass costs more than a wider one.
         self.max_rows = min(128 if runner.max_num_reqs <= 128 else 256, runner.max_num_tokens)
-        self.graphs = Graphs(self.methods, head.weight, self.max_rows, runner.max_model_len)
+        self.max_requests = runner.max_num_reqs
+        self.jobs = Jobs(self.model, self.methods, server, self.max_rows)
+        self.graphs = Graphs(self.device, self.max_rows)
         self.counts = Counts(self.methods, self.device)
-        self._logits = head.weight.new_empty(
-            (max(self.max_rows, runner.max_num_reqs), head.vocab), dtype=torch.float32
-        )
 
     def run_weak_models(self, batch: Batch, spans: Sequence[Span]) -> None:
         """Every token of their requests, sampled or not, since each extends a KV cache."""
-        for name, weak in self.weak.items():
-            ours = [span for span in spans if span.request.options.decoding == name]
+        for name in self.jobs.weak:
+            ours = (span for span in spans if span.request.call.method == name)
             rows = [span.row(position) for span in ours for position in span.positions]
-            if not rows:
-                continue
-            lines = [(r.token, r.sequence, r.position, r.request.rank) for r in rows]
-            table = self._upload(lines, torch.int64).T
-            tokens, requests, positions, ranks = (line.contiguous() for line in table)
-            # All in one pass: a request may read a prefix that another fills in this same step.
-            side = WeakPass(batch.caches, weak.twins, requests, positions, ranks)
-            hidden = weak.run(side, batch.input_ids[tokens])
-            batch.weak_logits[name] = _logits_by_token(weak.module, hidden, tokens)
             self.counts.on_host[name]["shadow_tokens"] += len(rows)
+            if self.graphs.holds(name) and len(rows) <= max(self.max_rows, self.max_requests):
+                # A request may read a prefix that another fills in this same step.
+                rows.sort(key=lambda row: row.position)
+                for start in range(0, len(rows), self.max_rows):
+                    self.graphs.run(self.jobs.weak_pass(batch, rows[start : start + self.max_rows]))
+            elif rows:
+                self.graphs.run(self.jobs.weak_pass(batch, rows, static=False))
 
-    def logits(
+    def sample(
         self,
         batch: Batch,
-        hidden: Tensor,
         rows: Sequence[Row],
-        stock_logits: Callable[[], Tensor],
-        *,
+        stock: Callable[[], Tensor],
         size: int,
-        first_token: int | None = None,
-        allowed: Tensor | None = None,
-        traced: dict[Row, PendingEntry] | None = None,
+        constrain: Constrain,
+        traced: dict[Row, PendingEntry],
     ) -> Tensor:
-        """[`size`, V]: the methods' logits at `rows`, and vLLM's own elsewhere.
+        """[`size` requests, V]: the methods' logits for `rows`, and the `stock` ones elsewhere."""
+        stock = functools.cache(stock)
+        rows = self._not_skipped(rows, stock)
 
-        There is one row per token from `first_token` when scoring, and else one per request.
-        """
-        sampling = first_token is None
-        out = self._logits[:size]
+        def logits_of(alike: Sequence[Row]) -> Tensor:
+            contrast = self._contrast(batch, alike, constrain)
+            if (method := alike[0].request.call.method) != PLAIN:
+                length = max(row.position for row in alike) + 1
+                self.counts.add(method, contrast, len(alike), length)
+            for index, row in enumerate(alike):
+                if row.request.trace is not None:
+                    with gpu_sync_allowed():
+                        traced[row] = PendingEntry(row.request.trace, contrast, index)
+            return contrast.logits
+
+        return self._assemble(rows, logits_of, lambda row: row.sequence, stock, size)
+
+    def score(
+        self, batch: Batch, rows: Sequence[Row], stock: Callable[[], Tensor], tokens: range
+    ) -> Tensor:
+        """The same for these `tokens` of the batch."""
+        return self._assemble(
+            [row for row in rows if row.token in tokens],
+            lambda alike: self._contrast(batch, alike, lambda *_: None).logits,
+            lambda row: row.token - tokens.start,
+            stock,
+            len(tokens),
+        )
+
+    def _not_skipped(self, rows: Sequence[Row], stock: Callable[[], Tensor]) -> Sequence[Row]:
+        """Every rank has the same stock logits, and so keeps the same rows."""
+        asking = [row for row in rows if any(row.request.skip)]
+        if not asking:
+            return rows
+        table = upload(
+            [(row.sequence, *plan.bits(row.request.skip)) for row in asking], self.device
+        )
+        certain, below = table[1:].view(torch.float32)
+        with gpu_sync_allowed():  # the step's one wait
+            weights = skippable(stock(), table[0], certain, below, self.reach).tolist()
+        skipped = set()
+        for row, weight in zip(asking, weights, strict=True):
+            if weight >= 0:
+                skipped.add(row.sequence)
+                counts = self.counts.on_host[row.request.call.method]
+                counts["skipped_tokens"] += 1
+                counts["lambda"] += weight
+        return [row for row in rows if row.sequence not in skipped]
+
+    def _assemble(
+        self,
+        rows: Sequence[Row],
+        logits_of: Callable[[Sequence[Row]], Tensor],
+        place: Callable[[Row], int],
+        stock: Callable[[], Tensor],
+        size: int,
+    ) -> Tensor:
+        calls = list(plan.calls(rows, self.max_rows))
+        if not calls:
+            return stock()
+        if len(calls[0]) == size:
+            return logits_of(calls[0])[:size]
         if len(rows) < size:
-            out.copy_(stock_logits())
-        for alike in plan.calls(rows, self.max_rows):
-            call, count = alike[0].request.call, len(alike)
-            places = [r.sequence if first_token is None else r.token - first_token for r in alike]
-            result = self.graphs.run(call, batch, hidden, plan.table(alike))
-            if any(row.request.options.cutoff for row in alike):
-                result = self._cut_off(result, alike, places, allowed)
-            self._count(batch, result, alike, sampling)
-            if traced is not None:
-                with gpu_sync_allowed():
-                    for index, row in enumerate(alike):
-                        if row.request.trace is not None:
-                            traced[row] = PendingEntry(row.request.trace, result.contrast, index)
-
-            if count == size:  # the usual decode step
-                return result.contrast.logits[:count]
-            out[self._upload(places, torch.int64)] = result.contrast.logits[:count]
+            out = stock().float()
+        else:
+            out = self.reach.new_empty(size, self.model.head.vocab)
+        for alike in calls:
+            places = self._upload([place(row) for row in alike], torch.int64)
+            out[places] = logits_of(alike)[: len(alike)]
         return out
 
-    def _cut_off(
-        self, result: Result, rows: Sequence[Row], places: list[int], allowed: Tensor | None
-    ) -> Result:
-        contrast, count = result.contrast, len(rows)
-        cutoffs = self._upload([row.request.options.cutoff for row in rows], torch.float32)
-        if allowed is not None:
-            allowed = allowed[self._upload(places, torch.int64)]
-        logits, plain = contrast.logits[:count], contrast.plain[:count]
+    def _contrast(self, batch: Batch, rows: Sequence[Row], constrain: Constrain) -> Contrast:
+        call, batch.shadow_tokens = rows[0].request.call, 0
+        job = self.jobs.contrast(batch, rows)
+        contrast = self.graphs.run(job)
+        if self.graphs.holds(job.kind):  # a replay runs no Python, and its shadow takes every row
+            batch.shadow_tokens = 0 if call.shadow == "none" else len(rows)
+        self.counts.on_host[call.method]["shadow_tokens"] += batch.shadow_tokens
+        self._cut_off(contrast, rows, constrain)
+        return contrast
+
+    def _cut_off(self, contrast: Contrast, rows: Sequence[Row], constrain: Constrain) -> None:
+        """In place, judging by the plain logits as the request's own constraints leave them."""
+        cut = {index: row for index, row in enumerate(rows) if row.request.options.cutoff}
+        if not cut:
+            return
+        which = slice(len(rows)) if len(cut) == len(rows) else self._upload([*cut], torch.int64)
+        cutoffs = self._upload([row.request.options.cutoff for row in cut.values()], torch.float32)
+        plain = judged = contrast.plain[which]
+        allowed = None
+        if (constrained := constrain(plain, [row.sequence for row in cut.values()])) is not None:
+            allowed = constrained > -math.inf
+            judged = constrained.where(allowed, plain)
         keeps = self.methods[rows[0].request.call.method].keeps_implausible
-        logits.copy_(
-            logits.where(plausible(plain, cutoffs, allowed), plain if keeps else -math.inf)
+        contrast.logits[which] = contrast.logits[which].where(
+            plausible(judged, cutoffs, allowed), plain if keeps else -math.inf
         )
-        return Result(contrast, row_counts(contrast))
 
-    def _count(self, batch: Batch, result: Result, rows: Sequence[Row], sampling: bool) -> None:
-        call = rows[0].request.call
-        if sampling and call.method != PLAIN:
-            self.counts.add(call.method, result.counts[: len(rows)])
-        shadow_tokens, batch.shadow_tokens = batch.shadow_tokens, 0
-        if self.graphs.is_static(call):  # a replay runs no Python, and a shadow takes every row
-            shadow_tokens = 0 if rows[0].request.shadow == "none" else len(rows)
-        self.counts.on_host[call.method]["shadow_tokens"] += shadow_tokens
-
-    def _upload(self, values: list[Any], dtype: torch.dtype) -> Tensor:
-        return torch_utils.async_tensor_h2d(values, self.device, dtype)
-
-
-def _logits_by_token(module: Any, hidden: Tensor, tokens: Tensor) -> Callable[[Tensor], Tensor]:
-    """`hidden` has a row for each of `tokens`, which ascend."""
-    return lambda wanted: module.compute_logits(hidden[torch.searchsorted(tokens, wanted)])
+    def _upload(self, values: Sequence[float], dtype: torch.dtype) -> Tensor:
+        return torch_utils.async_tensor_h2d(list(values), self.device, dtype)

@@ -1,117 +1,98 @@
-"""Runs a method on a table of rows: from a CUDA graph if one was captured, else directly."""
+"""Runs work on a table of rows: from a CUDA graph if one was captured, else directly."""
 
 import bisect
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
-from vllm.distributed.parallel_state import graph_capture
+from torch.utils._pytree import tree_map
+from vllm.distributed import parallel_state
 from vllm.utils import torch_utils
 
-from eaacd_kernels import uses_triton
-from eaacd_vllm.engine.counts import row_counts
-from eaacd_vllm.engine.rows import Batch, EngineRows
-from eaacd_vllm.methods.base import Contrast, Method
-
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-PLACES = 3  # a table's first lines: token, request and position. The method's settings follow.
+_ALIGNMENT = 4  # Triton compiles a kernel again for a line that starts off a 16-byte boundary
+
+Column = tuple[int, ...]
 
 
-class Call(NamedTuple):
-    """Rows with equal calls run together."""
+class Job(NamedTuple):
+    """Work on a table, int32 [lines, R] with a column a row, which costs one copy to the device."""
 
-    method: str
-    variant: Hashable
+    kind: Hashable | None  # jobs of one kind share graphs; None is never captured
+    columns: Sequence[Column]
+    padding: Column
+    compute: Callable[[Tensor], Any]  # if captured, it may read the table and fixed memory only
+    load: Callable[[Tensor], Any] = lambda table: None  # fills fixed memory, outside any graph
 
 
-class Result(NamedTuple):
-    contrast: Contrast
-    counts: Tensor  # [R, counters]
+def upload(columns: Sequence[Column], device: torch.device) -> Tensor:
+    return torch_utils.async_tensor_h2d(_lines(columns), device)[:, : len(columns)]
+
+
+def _lines(columns: Sequence[Column]) -> np.ndarray:
+    aligned = [*columns, *[columns[-1]] * (-len(columns) % _ALIGNMENT)]
+    return np.array(aligned, np.int32).T.copy()
 
 
 class Graphs:
-    """A table is int32 [PLACES + settings, R], with each setting's float32 bits, so that a step
-    costs one copy to the device. A result lasts until the next run."""
+    """All graphs share their memory, results included, so a result lasts until the next run."""
 
-    def __init__(
-        self, methods: dict[str, Method], like: Tensor, max_rows: int, length: int
-    ) -> None:
-        self.methods, self.length = methods, length
+    def __init__(self, device: torch.device, max_rows: int) -> None:
+        self.device = device
         self.sizes = [size for size in _SIZES if size < max_rows] + [max_rows]
-        self.hidden = like.new_zeros(max_rows, like.shape[-1])
         self._tables: dict[tuple[int, ...], Tensor] = {}
-        self._outputs: dict[Hashable, Tensor] = {}
-        self._graphs: dict[tuple[Call, int], tuple[torch.cuda.CUDAGraph, Result]] = {}
-        self._pool: Any = None
+        self._graphs: dict[tuple[Hashable, int], tuple[torch.cuda.CUDAGraph, Any]] = {}
 
-    def is_static(self, call: Call) -> bool:
-        return uses_triton(self.hidden.device) and self.methods[call.method].is_static(call.variant)
-
-    def run(self, call: Call, batch: Batch, hidden: Tensor, table: np.ndarray) -> Result:
-        """`hidden` is the whole batch's. The result may have padding rows after the table's."""
-        if not self.is_static(call):
-            on_device = torch_utils.async_tensor_h2d(table, self.hidden.device)
-            length = int(table[PLACES - 1].max()) + 1
-            return self._compute(call, batch, hidden[on_device[0]], on_device, length)
-
-        size = self.sizes[bisect.bisect_left(self.sizes, table.shape[1])]
-        on_device = self._stage(table, size)
-        torch.index_select(hidden, 0, on_device[0], out=self.hidden[:size])
-        if captured := self._graphs.get((call, size)):
-            graph, result = captured
-            graph.replay()
-            return result
-        return self._compute_static(call, batch, on_device)
-
-    def capture(self, call: Call, batch: Batch, row: np.ndarray) -> None:
-        """Capture every size, with `row`, a table of one, in each place."""
-        # Our own pool: in vLLM's, the main pass's hidden states are still live when we replay.
-        self._pool = self._pool or torch.cuda.graph_pool_handle()
-        with graph_capture(self.hidden.device) as context:
-            for size in reversed(self.sizes):  # smaller graphs fit in the largest one's memory
-                table = self._stage(row, size)
-                self._compute_static(call, batch, table)  # compiles kernels, allocates outputs
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, self._pool, context.stream):
-                    result = self._compute_static(call, batch, table)
-                self._graphs[call, size] = graph, result
-
-    def count(self) -> int:
+    def __len__(self) -> int:
         return len(self._graphs)
+
+    def holds(self, kind: Hashable) -> bool:
+        return (kind, self.sizes[-1]) in self._graphs
+
+    def run(self, job: Job, replay: bool = True) -> Any:
+        """The result may have padding rows after the job's own."""
+        if not self.holds(job.kind):
+            job.load(table := upload(job.columns, self.device))
+            return job.compute(table)
+        size = self.sizes[bisect.bisect_left(self.sizes, len(job.columns))]
+        table = self._stage(job, size)
+        if not replay:
+            return job.compute(table)
+        graph, result = self._graphs[job.kind, size]
+        graph.replay()
+        return result
+
+    def capture(self, jobs: Sequence[Job], stream: torch.cuda.Stream) -> None:
+        """Every size of each job, which has one row.
+
+        `stream` must be the one that vLLM captured on: some kernels keep a workspace for each
+        stream, and vLLM has locked those by now.
+        """
+        # Largest first, so that the smaller graphs fit in the memory that it leaves.
+        work = [(job, size) for size in reversed(self.sizes) for job in jobs]
+        # Kernels compile here. Under `graph_capture`, a sum over ranks would return garbage.
+        for job, size in work:
+            job.compute(self._stage(job, size))
+        # Our own pool: in vLLM's, the main pass's hidden states are still live when we replay.
+        pool = torch.cuda.graph_pool_handle()
+        with parallel_state.graph_capture(self.device, stream):
+            for job, size in work:
+                table, graph = self._stage(job, size), torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, pool, stream):
+                    result = tree_map(torch_utils.weak_ref_tensor, job.compute(table))
+                self._graphs[job.kind, size] = graph, result
 
     def discard(self) -> None:
         self._graphs.clear()
-        self._pool = None
 
-    def _stage(self, table: np.ndarray, size: int) -> Tensor:
-        # Padding repeats the last row, so it reads no other expert and no other page.
-        padded = table[:, np.minimum(np.arange(size), table.shape[1] - 1)].copy()
-        if padded.shape not in self._tables:
-            self._tables[padded.shape] = self.hidden.new_empty(padded.shape, dtype=torch.int32)
-        return torch_utils.async_tensor_h2d(padded, out=self._tables[padded.shape])
-
-    def _compute_static(self, call: Call, batch: Batch, table: Tensor) -> Result:
-        """Reads and writes fixed memory only. All graphs share their output buffers."""
-        size = table.shape[1]
-        batch.caches.forget_tables()  # each graph must derive its own
-        leaves, structure = tree_flatten(
-            self._compute(call, batch, self.hidden[:size], table, self.length)
-        )
-        for index, leaf in enumerate(leaves):
-            key = (index, leaf.shape[1:], leaf.dtype)
-            if key not in self._outputs:
-                self._outputs[key] = leaf.new_empty(len(self.hidden), *leaf.shape[1:])
-            leaves[index] = self._outputs[key][:size].copy_(leaf)
-        return tree_unflatten(leaves, structure)
-
-    def _compute(
-        self, call: Call, batch: Batch, hidden: Tensor, table: Tensor, length: int
-    ) -> Result:
-        tokens, requests, positions = (line.long() for line in table[:PLACES])
-        rows = EngineRows(batch, call.method, hidden, tokens, requests, positions, length)
-        settings = table[PLACES:].view(torch.float32)
-        contrast = self.methods[call.method](rows, settings, call.variant)
-        return Result(contrast, row_counts(contrast))
+    def _stage(self, job: Job, size: int) -> Tensor:
+        lines = _lines([*job.columns, *[job.padding] * (size - len(job.columns))])
+        if lines.shape not in self._tables:
+            self._tables[lines.shape] = torch.empty(
+                lines.shape, dtype=torch.int32, device=self.device
+            )
+        table = torch_utils.async_tensor_h2d(lines, out=self._tables[lines.shape])[:, :size]
+        job.load(table)
+        return table

@@ -1,6 +1,6 @@
 """The served model, with what the methods need around it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context, set_forward_context
 
+from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.engine.passes.kv import check_attention
 from eaacd_vllm.engine.stock import Runner
-from eaacd_vllm.engine.taps import SidePass, Taps, attention_layers
+from eaacd_vllm.engine.taps import Reached, SidePass, Taps, attention_layers
+from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods.base import Experts
 from eaacd_vllm.models import FAMILIES
 from eaacd_vllm.models.final_layer import FinalLayer, lm_head
@@ -20,20 +22,26 @@ _ATTENTION_FUSIONS = ("fuse_attn_quant", "fuse_rope_kvcache", "fuse_qk_norm_rope
 
 
 class TappedModel:
-    def __init__(self, runner: Runner, residual_layers: Iterable[int]) -> None:
+    """Has the taps and the pieces that the `declared` methods need, and no others."""
+
+    def __init__(
+        self, runner: Runner, declared: Sequence[Declaration], residual_layers: Iterable[int]
+    ) -> None:
         self.config = runner.vllm_config
         self.module = runner.get_model()
-        self.max_tokens: int = runner.max_num_tokens
+        self.max_tokens = runner.max_num_tokens
         self.attention = attention_layers(self.module)
         for layer in self.attention:
             check_attention(layer)
 
         self.family = FAMILIES[self.config.model_config.architectures[0]]
         self.head = lm_head(self.module)
-        self.final_layer = FinalLayer(self.module, self.family, self.max_tokens)
-        with uncompiled(None, self.config):
-            self.final_layer.check(self.module, self.head)
-        self.taps = Taps(self.module, residual_layers, self.max_tokens)
+        self.uses_experts = any(d.experts for d in declared)
+        if self.uses_experts:
+            self.final_layer = FinalLayer(self.module, self.family, self.max_tokens)
+            self.head.factor  # noqa: B018  Built now, while vLLM is still counting memory.
+        query = any(d.attention for d in declared)
+        self.taps = Taps(self.module, residual_layers, query, self.max_tokens)
 
         passes = self.config.compilation_config.pass_config
         self.can_run_compiled = not any(getattr(passes, name) for name in _ATTENTION_FUSIONS)
@@ -43,21 +51,36 @@ class TappedModel:
         with uncompiled(None, self.config):
             return self.final_layer.experts(residual)
 
-    def run(self, side: SidePass, input_ids: Tensor, positions: Tensor) -> None:
-        """A side pass, through the compiled model where there is one."""
+    def final_residual(self, side: SidePass, input_ids: Tensor, positions: Tensor) -> Tensor:
+        """A side pass up to the last MoE block, through the compiled model where there is one."""
         if self.can_run_compiled:
             padding = self._no_padding[: len(input_ids)]
             context = set_forward_context(side, self.config, len(input_ids), is_padding=padding)
         else:
             context = uncompiled(side, self.config)
-        with context:  # no slot mapping, so vLLM writes nothing to the KV cache
-            forward(self.module, input_ids, positions)
+        side.stops_at_final = True
+        try:
+            with context:  # no slot mapping, so vLLM writes nothing to the KV cache
+                forward(self.module, input_ids, positions)
+        except Reached as reached:
+            return reached.args[0]
+        raise skipped_taps()
+
+
+def skipped_taps() -> UserError:
+    return UserError(
+        "The compiled model skips eaacd-vllm's taps; set VLLM_DISABLE_COMPILE_CACHE=1, "
+        "or pass -cc.mode=0."
+    )
 
 
 def forward(module: nn.Module, input_ids: Tensor, positions: Tensor) -> Tensor:
     """With the runner's own arguments, which a compiled model takes for granted."""
     return module(
-        input_ids=input_ids, positions=positions, inputs_embeds=None, intermediate_tensors=None
+        input_ids=input_ids,
+        positions=positions.long(),
+        inputs_embeds=None,
+        intermediate_tensors=None,
     )
 
 

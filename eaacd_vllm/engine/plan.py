@@ -1,44 +1,61 @@
 """The host's half of a step: which rows get which method. Nothing here touches the device."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from eaacd_vllm.engine.graphs import Call
 from eaacd_vllm.messages import Admitted
-from eaacd_vllm.methods.base import Method
+from eaacd_vllm.methods.base import Method, Skip
 from eaacd_vllm.options import Options
 
 
-@dataclass(frozen=True)
+class Call(NamedTuple):
+    """Rows with equal calls run together."""
+
+    method: str
+    variant: Hashable
+    shadow: str
+
+
+@dataclass(frozen=True, eq=False)
 class Request:
     """A request that needs more than stock vLLM gives it."""
 
     options: Options
     call: Call
     settings: tuple[int, ...]  # as a table holds them
-    shadow: str
+    padding: tuple[int, ...]
     rank: int  # of its weak routing
+    skip: Skip
     trace: tuple[str, str] | None = None
     scored: range = range(0)  # the prompt positions whose next token is contrasted
 
     @classmethod
-    def of(cls, method: Method, admitted: Admitted, scored_len: int = 0) -> "Request":
-        """`scored_len` is the prompt's length if its log-probabilities are wanted."""
-        options = admitted.options
-        settings = np.array(method.settings(options), np.float32).view(np.int32)
+    def of(
+        cls, method: Method, admitted: Admitted, scored_len: int = 0, top_only: bool = False
+    ) -> "Request":
+        """`scored_len` is the prompt's length if its log-probabilities are wanted. `top_only` says
+        that vLLM reads nothing from its logits but their top token."""
+        options, declared = admitted.options, admitted.options.declaration
+        certain, below = Skip() if admitted.trace else method.skip(options)
         return cls(
             options,
-            Call(options.decoding, method.variant(options)),
-            tuple(settings.tolist()),
-            options.declaration.shadow_of(options),
-            options.declaration.rank_of(options),
+            Call(options.decoding, method.variant(options), declared.shadow_of(options)),
+            bits(method.settings(options)),
+            bits(method.padding(options)),
+            declared.rank_of(options),
+            Skip(certain and top_only, 0.0 if options.cutoff else below),
             admitted.trace,
             range(max(0, options.score_from - 1), scored_len - 1),
         )
+
+
+def bits(numbers: Sequence[float]) -> tuple[int, ...]:
+    """Their float32 forms as int32, so that one table holds both indices and settings."""
+    return tuple(np.array(numbers, np.float32).view(np.int32).tolist())
 
 
 class Row(NamedTuple):
@@ -46,6 +63,10 @@ class Row(NamedTuple):
     token: int  # among the batch's tokens
     sequence: int  # among its requests
     position: int
+
+    @property
+    def place(self) -> tuple[int, int, int]:
+        return self.token, self.sequence, self.position
 
 
 class Span(NamedTuple):
@@ -101,9 +122,3 @@ def calls(rows: Iterable[Row], max_rows: int) -> Iterator[list[Row]]:
     for alike in by_call.values():
         for start in range(0, len(alike), max_rows):
             yield alike[start : start + max_rows]
-
-
-def table(rows: Iterable[Row]) -> np.ndarray:
-    """The form that `Graphs` takes."""
-    lines = [(row.token, row.sequence, row.position, *row.request.settings) for row in rows]
-    return np.array(lines, np.int32).T.copy()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -9,10 +10,13 @@ from vllm.distributed import get_tensor_model_parallel_world_size, tensor_model_
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from eaacd_kernels import attention_weights, uses_triton
+from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.engine.model import TappedModel
 from eaacd_vllm.engine.passes.kv import Caches
 from eaacd_vllm.engine.passes.shadow import QueryShadow, Reencoding, reencode
+from eaacd_vllm.engine.passes.weak import WeakModel
 from eaacd_vllm.engine.taps import FINAL
+from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods.base import Experts
 from eaacd_vllm.methods.head import Head
 
@@ -25,61 +29,83 @@ class Batch:
     caches: Caches
     input_ids: Tensor  # [tokens]
     history: Callable[[int], Tensor]  # a request's token ids, by its row in the batch
-    weak_logits: dict[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    hidden: Tensor  # [tokens, D]
     shadow_tokens: int = 0
 
 
 @dataclass
 class EngineRows:
     batch: Batch
-    method: str
+    declared: Declaration
+    weak: WeakModel | None
     hidden: Tensor
     tokens: Tensor  # [R]: where each row stands in the batch's tokens
     requests: Tensor  # [R]: and in its requests
     positions: Tensor
     length: int  # more than any position
     head: Head = field(init=False)
+    _experts: Experts | None = None
 
     def __post_init__(self) -> None:
         self.head = self.batch.model.head
 
     def experts(self) -> Experts:
-        return self.batch.model.experts(self.residual(FINAL))
+        self._require("experts", self.declared.experts)
+        return self._experts or self.batch.model.experts(self.residual(FINAL))
 
     def residual(self, layer: int) -> Tensor:
-        return self.batch.model.taps.streams[layer][self.tokens]
+        self._require(f"residual layer {layer}", layer in self.batch.model.taps.streams)
+        return self.batch.model.taps.streams[layer].index_select(0, self.tokens)
 
     def weak_logits(self) -> Tensor:
-        return self.batch.weak_logits[self.method](self.tokens)
+        self._require("weak model", self.weak)
+        return cast(WeakModel, self.weak).logits(self.tokens)
 
     def attention(self) -> tuple[Tensor, int]:
+        self._require("attention", self.declared.attention)
         model = self.batch.model
         cache = self.batch.caches.of(model.attention[-1])
-        query = model.taps.query[self.tokens]
-        weights = attention_weights(query, cache, self.requests, self.positions, self.length)
+        query = model.taps.query.index_select(0, self.tokens)
+        weights = attention_weights(
+            query, cache, self.requests, self.positions, self.length, zero_unseen=False
+        )
         if (ranks := get_tensor_model_parallel_world_size()) > 1:
-            # Every rank gets the same bits from this, and so picks the same mask.
-            weights = tensor_model_parallel_all_reduce(weights) / ranks
+            # Every rank gets the same bits from this, and so picks the same mask. vLLM would hand
+            # a 2-D tensor to a kernel that limits its width.
+            weights = tensor_model_parallel_all_reduce(weights[:, None])[:, 0] / ranks
         return weights, cache.window
 
     def shadow(self, mask: Tensor, reencode: bool) -> Tensor | None:
-        residual, masked = self.residual(FINAL), mask.any(-1)
+        self._require("shadow and experts", self.declared.shadow and self.declared.experts)
+        real, masked = self.residual(FINAL), mask.any(-1)
         if uses_triton(mask.device) and not reencode:
             # Every row runs: finding those that need it would mean waiting for the device.
-            residual = torch.where(masked[:, None], self._query(mask, slice(None)), residual)
-        else:
-            with gpu_sync_allowed():
-                rows = masked.nonzero()[:, 0]
-                if not len(rows):
-                    return None
-                residual[rows] = (self._reencode if reencode else self._query)(mask, rows)
-        return self.batch.model.experts(residual).hidden
+            shadow = torch.where(masked[:, None], self._query(mask, slice(None)), real)
+            return self._with_real(real, shadow)[1]
+        with gpu_sync_allowed():
+            rows = masked.nonzero()[:, 0]
+            if not len(rows):
+                return None
+            shadow = (self._reencode if reencode else self._query)(mask, rows)
+        states, changed = self._with_real(real, shadow)
+        return states.index_copy(0, rows, changed)
 
     def _query(self, mask: Tensor, rows: Tensor | slice) -> Tensor:
         side = QueryShadow(self.batch.caches, self.requests[rows], self.positions[rows], mask[rows])
-        self.batch.model.run(side, self.batch.input_ids[self.tokens[rows]], side.positions)
         self.batch.shadow_tokens += len(side.positions)
-        return side.final_residual
+        input_ids = self.batch.input_ids.index_select(0, self.tokens[rows])
+        return self.batch.model.final_residual(side, input_ids, side.positions)
+
+    def _with_real(self, real: Tensor, shadow: Tensor) -> tuple[Tensor, Tensor]:
+        """Both streams' expert states, for one read of the experts' weights."""
+        both = self.batch.model.experts(torch.cat([real, shadow]))
+        self._experts = Experts(*(part[: len(real)] for part in both))
+        return self._experts.hidden, both.hidden[len(real) :]
+
+    def _require(self, need: str, declared: object) -> None:
+        """Start-up runs every method, so this stops no request."""
+        if not declared:
+            raise UserError(f"The method {self.declared.name} does not declare its {need}.")
 
     def _reencode(self, mask: Tensor, rows: Tensor | slice) -> Tensor:
         model, mask = self.batch.model, mask[rows]

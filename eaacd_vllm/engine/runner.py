@@ -1,11 +1,9 @@
 """The hook: one mixin for both of vLLM's model runners."""
 
 import functools
-import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,8 +16,10 @@ from eaacd_vllm.engine.decoder import Decoder
 from eaacd_vllm.engine.passes.kv import Caches
 from eaacd_vllm.engine.plan import Request, Row
 from eaacd_vllm.engine.rows import Batch
+from eaacd_vllm.engine.sampling import Constraints, reads_top_only
 from eaacd_vllm.engine.traces import PendingEntry, Traces
 from eaacd_vllm.messages import Admitted, server_options
+from eaacd_vllm.models.moe_kernels import usable_moe_kernels
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner as Runner
@@ -31,11 +31,12 @@ class DecodingRunner(Runner):
     """Swaps `compute_logits` while vLLM samples or scores, and leaves the rest to it."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
         server = server_options(self.vllm_config.additional_config)
         if server is None:
             raise RuntimeError("This worker class is selected by --decoding, not by --worker-cls.")
-        with warmup.measure_memory(self) as self.decoding_memory, torch.inference_mode():
+        with usable_moe_kernels(self.vllm_config, server.declarations):
+            super().load_model(*args, **kwargs)
+        with warmup.measure_memory(self.device) as self.decoding_memory, torch.inference_mode():
             self.decoder = Decoder(self, server)
         self.model_memory_usage += self.decoding_memory.held
         self.traces = Traces()
@@ -47,20 +48,29 @@ class DecodingRunner(Runner):
             setattr(scorer, name, functools.partial(self._score, getattr(scorer, name)))
 
     def profile_run(self, *args: Any, **kwargs: Any) -> None:
-        super().profile_run(*args, **kwargs)
-        warmup.rehearse(self)
+        with warmup.wider_logits(self):
+            super().profile_run(*args, **kwargs)
+        warmup.rehearse(self, self.decoder)
 
     def capture_model(self, *, profile_only: bool = False) -> int:
+        """vLLM may first capture against a throwaway KV cache, only to learn the graphs' size."""
         size = super().capture_model(profile_only=profile_only)
-        return size + warmup.capture(self, keep=not profile_only)
+        if not self.needs_cudagraph_capture():
+            return size
+        ours = warmup.capture(self, self.decoder, self.cudagraph_manager.capture_stream)
+        if profile_only:
+            self.decoder.graphs.discard()
+        else:
+            self.decoding_memory.held += ours
+        return size + ours
 
     def add_requests(self, scheduler_output: Any) -> None:
         super().add_requests(scheduler_output)
         for new in scheduler_output.scheduled_new_reqs:
             if (admitted := Admitted.of(params := new.sampling_params)) is None:
                 continue
+            slot = self.req_states.req_id_to_index[new.req_id]
             if admitted.reads_cached_context:  # score whatever the cache did not supply
-                slot = self.req_states.req_id_to_index[new.req_id]
                 self.prompt_logprobs_worker.prompt_logprob_start[slot] = 0
             options = admitted.options
             if options.decoding != PLAIN or options.cutoff or admitted.trace:
@@ -71,7 +81,8 @@ class DecodingRunner(Runner):
                 resumed = len(new.prefill_token_ids) > new.prompt_len  # scored before preemption
                 scored_len = new.prompt_len if asks and not resumed else 0
                 method = self.decoder.methods[options.decoding]
-                self._requests[new.req_id] = Request.of(method, admitted, scored_len)
+                top_only = reads_top_only(self, params, slot)
+                self._requests[new.req_id] = Request.of(method, admitted, scored_len, top_only)
 
     def _remove_request(self, req_id: str) -> bool:
         self._requests.pop(req_id, None)
@@ -83,28 +94,21 @@ class DecodingRunner(Runner):
         self._count_tokens(input_batch, rows)
         self._step = None
         if spans:
-            batch = Batch(
-                self.decoder.model,
-                Caches(self),
-                self.input_buffers.input_ids,
-                lambda sequence: self._token_ids()[input_batch.idx_mapping_np[sequence]],
-            )
+            batch = self.batch(input_batch, hidden_states)
             self._step = batch, spans
             self.decoder.run_weak_models(batch, spans)
         if not rows:
             return super().sample(hidden_states, input_batch, grammar_output)
 
         model = self.get_model()
-        cuts_off = any(row.request.options.cutoff for row in rows)
         traced: dict[Row, PendingEntry] = {}
-        logits = self.decoder.logits(
+        logits = self.decoder.sample(
             batch,
-            hidden_states,
             rows,
             lambda: model.compute_logits(hidden_states[input_batch.logits_indices]),
-            size=input_batch.num_reqs,
-            allowed=self._allowed_tokens(input_batch, grammar_output) if cuts_off else None,
-            traced=traced,
+            input_batch.num_reqs,
+            Constraints(self, input_batch, grammar_output).apply,
+            traced,
         )
         unused = [logits]
         with _swapped(model, "compute_logits", lambda *_: unused.pop()):
@@ -129,43 +133,23 @@ class DecodingRunner(Runner):
         batch = self._step[0]
 
         def logits_of(tokens: Tensor) -> Tensor:
-            first, size = int(tokens[0]), len(tokens)
-            return self.decoder.logits(
-                batch,
-                hidden_states,
-                [row for row in rows if first <= row.token < first + size],
-                lambda: compute_logits(hidden_states[first : first + size]),
-                size=size,
-                first_token=first,
-            )
+            chunk = range(int(tokens[0]), int(tokens[0]) + len(tokens))
+            hidden = hidden_states[chunk.start : chunk.stop]
+            return self.decoder.score(batch, rows, lambda: compute_logits(hidden), chunk)
 
         scoring = sys.modules[type(self.prompt_logprobs_worker).__module__]
         with _swapped(scoring, "CHUNK_SIZE", self.decoder.max_rows):
             return stock(logits_of, torch.arange(len(hidden_states)), *args)
 
-    def _allowed_tokens(self, input_batch: Any, grammar_output: Any) -> Tensor:
-        """[requests, V]: what vLLM will let each row sample, found by passing zeros its way."""
-        probe = torch.zeros(input_batch.num_reqs, self.decoder.model.head.vocab, device=self.device)
-        if self.masked_token_ids is not None:
-            probe.index_fill_(-1, self.masked_token_ids, -math.inf)
-        if grammar_output is not None:
-            self.structured_outputs_worker.apply_grammar_bitmask(
-                probe,
-                input_batch,
-                grammar_output.structured_output_request_ids,
-                grammar_output.grammar_bitmask,
-            )
-        context = SimpleNamespace(
-            expanded_idx_mapping=input_batch.expanded_idx_mapping,
-            idx_mapping=input_batch.idx_mapping,
-            idx_mapping_np=input_batch.idx_mapping_np,
-            expanded_local_pos=input_batch.expanded_local_pos,
-            input_ids=input_batch.input_ids[input_batch.logits_indices],
-            pos=input_batch.positions[input_batch.logits_indices],
-            seq_lens_upper_bound_np=input_batch.seq_lens_cpu_upper_bound.numpy(),
+    def batch(self, input_batch: Any, hidden_states: Tensor) -> Batch:
+        token_ids = self.req_states.all_token_ids  # [slots, positions]; the GPU runner wraps it
+        return Batch(
+            self.decoder.model,
+            Caches(self),
+            self.input_buffers.input_ids,
+            lambda row: getattr(token_ids, "gpu", token_ids)[input_batch.idx_mapping_np[row]],
+            hidden_states,
         )
-        logit_bias, _penalties, bad_words, *_ = self.sampler.logits_processors
-        return bad_words.apply(logit_bias.apply(probe, context), context) > -math.inf
 
     def _count_tokens(self, input_batch: Any, rows: list[Row]) -> None:
         ends = input_batch.num_computed_tokens_np + input_batch.num_scheduled_tokens
@@ -173,11 +157,6 @@ class DecodingRunner(Runner):
         counts[PLAIN]["tokens"] += int((ends >= input_batch.prefill_len_np).sum()) - len(rows)
         for row in rows:
             counts[row.request.call.method]["tokens"] += 1
-
-    def _token_ids(self) -> Tensor:
-        """[slots, positions]; the GPU runner wraps it."""
-        token_ids = self.req_states.all_token_ids
-        return getattr(token_ids, "gpu", token_ids)
 
 
 @contextmanager

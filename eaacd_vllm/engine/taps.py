@@ -1,7 +1,7 @@
 """Gets activations out of a model that may be compiled and replayed from CUDA graphs.
 
 The main pass copies them to fixed buffers. A side pass (a shadow, or a weak model) puts itself
-where vLLM keeps attention metadata: the taps then write to it instead, and it does the attention.
+where vLLM keeps attention metadata: the taps then leave the buffers alone, and it attends.
 """
 
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ _streams: dict[int, Tensor] = {}
 class SidePass:
     """One more run of a model, beside the main one."""
 
-    final_residual: Tensor
+    stops_at_final = False  # whether to raise `Reached` instead of running the last MoE block
 
     def attend(
         self, layer: Attention, query: Tensor, key: Tensor, value: Tensor, out: Tensor
@@ -33,13 +33,17 @@ class SidePass:
         raise NotImplementedError
 
 
+class Reached(Exception):
+    """Carries the `FINAL` stream out of a forward pass, compiled or not, and so ends it."""
+
+
 def _tap(x: Tensor, stream: int) -> None:
     rows = x.reshape(-1, x.shape[-1])
     side = get_forward_context().attn_metadata
     if not isinstance(side, SidePass):
         _streams[stream][: len(rows)].copy_(rows)
-    elif stream == FINAL:
-        side.final_residual = rows.clone()  # fused norms reuse their input
+    elif stream == FINAL and side.stops_at_final:
+        raise Reached(rows)
 
 
 # Declared to change x, which keeps compilers from dropping it or moving it past x's next writer.
@@ -77,7 +81,9 @@ def divert_attention(layer: Attention, query_buffer: Tensor | None = None) -> No
 class Taps:
     """Install before the first forward pass: a compiled model never looks at its hooks again."""
 
-    def __init__(self, model: Any, residual_layers: Iterable[int], max_tokens: int) -> None:
+    def __init__(
+        self, model: Any, residual_layers: Iterable[int], query: bool, max_tokens: int
+    ) -> None:
         layers, like = model.model.layers, model.model.norm.weight
         norms = {layer: layers[layer].input_layernorm for layer in residual_layers}
         norms[FINAL] = layers[-1].post_attention_layernorm
@@ -88,17 +94,18 @@ class Taps:
             norm.register_forward_hook(_ResidualHook(stream))
 
         *others, last = attention_layers(model)
-        self.query = like.new_zeros(max_tokens, last.num_heads, last.head_size)
-        divert_attention(last, self.query)
+        self.query = like.new_zeros(max_tokens * query, last.num_heads, last.head_size)
+        self._buffers = [*self.streams.values(), *([self.query] if query else [])]
+        divert_attention(last, self.query if query else None)
         for layer in others:
             divert_attention(layer)
 
     def poison(self) -> None:
-        for buffer in (self.query, *self.streams.values()):
+        for buffer in self._buffers:
             buffer[0] = _POISON
 
     def is_poisoned(self) -> bool:
-        return any((buffer[0] == _POISON).all() for buffer in (self.query, *self.streams.values()))
+        return any((buffer[0] == _POISON).all() for buffer in self._buffers)
 
 
 class _ResidualHook:

@@ -8,7 +8,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from eaacd_kernels.backend import INTERPRETED
 from eaacd_vllm.declarations import declarations
-from eaacd_vllm.engine import warmup
+from eaacd_vllm.engine import selfcheck, warmup
 from eaacd_vllm.engine.runner import DecodingRunner
 from eaacd_vllm.engine.stock import Hooks, vet
 from eaacd_vllm.messages import TracedSequence
@@ -30,14 +30,18 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
         if (kv_cache := getattr(runner, "extensible_kv_cache", None)) is not None:
             # This cache is sized from warm-up's peaks, not from the earlier profile.
             torch.accelerator.reset_peak_memory_stats(self.device)
-            warmup.rehearse(runner)
+            warmup.rehearse(runner, runner.decoder)
             kv_cache.record_transient_peak()
             torch.accelerator.empty_cache()
-        times = super().compile_or_warm_up_model()
-        warmup.verify(runner)
-        if self.rank == 0:
-            self._announce()
+        with warmup.wider_logits(runner):
+            times = super().compile_or_warm_up_model()
+        if kv_cache is None:
+            self._get_ready()
         return times
+
+    def extend_kv_cache(self, num_blocks: int) -> None:
+        super().extend_kv_cache(num_blocks)
+        self._get_ready()
 
     def open_trace(self, trace_id: str) -> None:
         if self.rank == 0:
@@ -49,13 +53,18 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
     def take_decoding_counts(self) -> dict[str, dict[str, float]]:
         return self.model_runner.decoder.counts.take()
 
+    def _get_ready(self) -> None:
+        selfcheck.run(self)
+        if self.rank == 0:
+            self._announce()
+
     def _announce(self) -> None:
         decoder = self.model_runner.decoder
         server = decoder.server
         options = server.defaults.model_dump(exclude={"decoding"}) | server.startup.model_dump()
         unused = tuple(f"{name}_" for name in declarations() if name not in server.methods)
         if self.device.type == "cuda":
-            backend = f"Triton, {decoder.graphs.count()} CUDA graphs"
+            backend = f"Triton, {len(decoder.graphs)} CUDA graphs"
         else:
             backend = "Triton's interpreter" if INTERPRETED else "PyTorch"
         logger.info(
@@ -67,7 +76,7 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
             ),
             backend,
             self.model_runner.decoding_memory.held / 2**20,
-            "".join(f" and a second KV cache for {name}" for name in decoder.weak),
+            "".join(f" and a second KV cache for {name}" for name in decoder.jobs.weak),
         )
 
 

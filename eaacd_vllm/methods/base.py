@@ -39,10 +39,16 @@ class Rows(Protocol):
         """Every expert of the last layer."""
 
     def attention(self) -> tuple[Tensor, int]:
-        """The last layer's head-averaged attention weights [R, L], and its window."""
+        """The last layer's head-averaged attention weights [R, L], and its window.
+
+        Where a row cannot see, its weights may hold anything.
+        """
 
     def shadow(self, mask: Tensor, reencode: bool) -> Tensor | None:
-        """`experts().hidden` with `mask` [R, L] hidden from attention, or None if unchanged."""
+        """`experts().hidden` with `mask` [R, L] hidden from attention, or None if unchanged.
+
+        Call it before `experts`, and the two share one pass over the experts' weights.
+        """
 
     def residual(self, layer: int) -> Tensor:
         """[R, D]: the residual stream after this many decoder layers."""
@@ -68,6 +74,15 @@ class Contrast(NamedTuple):
     decision: Decision | None = None
 
 
+class Skip(NamedTuple):
+    """When a sampled row may take z, so that the method is never called for it."""
+
+    # The method promises (1 − λ)·z + λ·W·(p − q), where p and q are mixes of normed states. A row
+    # then skips if only its top token is read, and no p and q could change that.
+    certain: bool = False
+    below: float = 0.0  # the method itself gives z where λ is under this
+
+
 class Method:
     """A function from rows to logits. The defaults suit a method with no options."""
 
@@ -83,6 +98,13 @@ class Method:
     def settings(self, options: Options) -> Sequence[float]:
         """The options that may differ between the rows of one call."""
         return ()
+
+    def padding(self, options: Options) -> Sequence[float]:
+        """The settings of a row that only fills a CUDA graph, and whose result is dropped."""
+        return self.settings(options)
+
+    def skip(self, options: Options) -> Skip:
+        return Skip()
 
     def variant(self, options: Options) -> Hashable:
         """The options that change what is run, so their rows cannot share a call."""

@@ -16,3 +16,6 @@ class ContrastiveDecoding(Method):
 
     def settings(self, options: Options) -> Sequence[float]:
         return (options.cd_temperature,)
+
+    def is_static(self, variant: None) -> bool:
+        return True

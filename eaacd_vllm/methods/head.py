@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eaacd_kernels import expert_entropy, merge_entropy
+from eaacd_kernels import expert_entropy, geometry, merge_entropy
 
-_GRAM_CHUNK = 4096
-_CPU_TILE = 1024
+_CHUNK = 4096  # rows of the head that are widened at once
 
 
 class Head:
@@ -23,6 +22,7 @@ class Head:
         vocab: V, over all ranks; by default the rows of `weight`.
         first_token: the token id of the first row.
         gather: concatenates a tensor from every rank along its last dimension.
+        linear: [N, D] -> [N, rows], where there is a faster way to multiply by `weight`.
     """
 
     def __init__(
@@ -32,46 +32,46 @@ class Head:
         vocab: int | None = None,
         first_token: int = 0,
         gather: Callable[[Tensor], Tensor] = lambda x: x,
+        linear: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.weight, self.scale, self.gather = weight, scale, gather
         self.vocab = vocab or len(weight)
+        self._linear = linear or (lambda x: F.linear(x, weight))
         self._unpadded = weight[: self.vocab - first_token]
 
     def project(self, hidden: Tensor) -> Tensor:
         """[..., D] -> [..., V], in the model's dtype."""
-        scaled = self._scaled(hidden)
-        if scaled.is_cuda:
-            logits = F.linear(scaled, self.weight)
-        else:  # with few rows, MKL is up to twice as fast on slices of the head
-            logits = torch.cat([F.linear(scaled, w) for w in self.weight.split(_CPU_TILE)], -1)
-        return self.gather(logits)[..., : self.vocab]
+        logits = self._linear(self._scaled(hidden).reshape(-1, hidden.shape[-1]))
+        return self.gather(logits)[:, : self.vocab].view(*hidden.shape[:-1], self.vocab)
 
     def entropy(self, hidden: Tensor, needed: Tensor) -> Tensor:
         """[R, K, D] -> [R, K] entropies of the softmax; 0 in rows that are not `needed` [R]."""
-        summary = expert_entropy(self._scaled(hidden), self._unpadded, needed)
-        return merge_entropy(self.gather(summary).unflatten(-1, (-1, 2)))[..., 1] * needed[:, None]
+        summary = self.gather(expert_entropy(self._scaled(hidden), self._unpadded, needed))
+        if summary.shape[-1] == 2:  # one rank
+            return summary[..., 1]
+        return merge_entropy(summary.unflatten(-1, (-1, 2)))[..., 1] * needed[:, None]
 
     def geometry(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The logits' L2 norms [R, K] and cosine distances [R, K, K], without the logits."""
-        # Experts differ little, so only their offsets from the mean are rounded to the model's
-        # dtype, and distances come from those of centred unit vectors rather than from 1 − cos.
+        # Experts differ little, so only their offsets from the mean take the model's dtype.
         exact, rounded = self.factor
         mean = hidden.mean(1, keepdim=True)
-        points = mean @ exact + (hidden - mean).to(rounded.dtype) @ rounded  # [R, K, D]
-        length = points.norm(dim=-1, keepdim=True)
-        points /= length.clamp(min=1e-30)
-        points -= points.mean(1, keepdim=True)
-        inner = points @ points.mT
-        square = inner.diagonal(dim1=1, dim2=2)
-        distance = (square[:, :, None] + square[:, None, :] - (inner + inner.mT)) / 2
-        return length[..., 0] * (self.scale * math.sqrt(self.vocab)), distance
+        offsets = torch.sub(hidden, mean, out=rounded.new_empty(hidden.shape))
+        return geometry(mean @ exact, offsets @ rounded, self.scale * math.sqrt(self.vocab))
+
+    def reach(self, gamma: Tensor) -> Tensor:
+        """n_v [V]: how far apart two states, RMS-normed with weight `gamma`, can put a logit."""
+        total = self._unpadded.sum(0, dtype=torch.float32)
+        mean = self.gather(total[:, None]).sum(-1) / self.vocab
+        norms = [((rows - mean) * gamma).norm(dim=-1) for rows in self.weight.split(_CHUNK)]
+        return self.gather(torch.cat(norms))[: self.vocab] * (2 * self.scale * len(gamma) ** 0.5)
 
     @cached_property
     def factor(self) -> tuple[Tensor, Tensor]:
         """F with F·Fᵀ = WᵀW / V, in float32 and in the model's dtype: h·F has W·h's angles."""
         size = self.weight.shape[1]
         gram = self.weight.new_zeros((size, size), dtype=torch.float64)
-        for rows in self._unpadded.split(_GRAM_CHUNK):
+        for rows in self._unpadded.split(_CHUNK):
             gram.addmm_(rows.double().T, rows.double())
         # Ranks exchange float32 factors: unlike a rounded WᵀW, their products stay positive.
         factors = self.gather(_cholesky(gram / self.vocab).float())

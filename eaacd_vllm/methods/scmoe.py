@@ -17,6 +17,9 @@ class Scmoe(Method):
     def settings(self, options: Options) -> Sequence[float]:
         return (options.scmoe_beta,)
 
+    def is_static(self, variant: None) -> bool:
+        return True
+
     def check(self, options: Options) -> None:
         if options.scmoe_rank > self.shape.experts:
             raise UserError(

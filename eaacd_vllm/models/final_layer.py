@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from vllm.distributed import tensor_model_parallel_all_gather, tensor_model_parallel_all_reduce
-from vllm.platforms import current_platform
 
+from eaacd_kernels import Readout, Route, expert_states
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods.base import Experts
 from eaacd_vllm.methods.head import Head
 from eaacd_vllm.models import Family
+from eaacd_vllm.models.moe_kernels import routes_to_one
 
 
 def lm_head(model: Any) -> Head:
@@ -20,9 +21,14 @@ def lm_head(model: Any) -> Head:
     plain = weight is not None and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
     if not plain or processor.soft_cap is not None or getattr(head, "bias", None) is not None:
         raise UserError("--decoding needs a plain linear LM head; use an unquantised one.")
-    first_token = head.shard_indices.org_vocab_start_index
-    vocab = processor.org_vocab_size
-    return Head(weight, processor.scale, vocab, first_token, tensor_model_parallel_all_gather)
+    return Head(
+        weight,
+        processor.scale,
+        processor.org_vocab_size,
+        head.shard_indices.org_vocab_start_index,
+        tensor_model_parallel_all_gather,
+        lambda x: head.quant_method.apply(head, x),
+    )
 
 
 class FinalLayer:
@@ -34,103 +40,66 @@ class FinalLayer:
 
     def __init__(self, model: Any, family: Family, max_tokens: int) -> None:
         layer = model.model.layers[-1]
-        self.block = getattr(layer, family.block)
-        self.moe: Any = getattr(self.block, "experts", None)
+        block = getattr(layer, family.block)
+        self.moe: Any = getattr(block, "experts", None)
         if self.moe is None:
             raise UserError("--decoding needs a model whose last layer is a mixture of experts.")
-        self.gate = self.block.gate if self.moe.gate is None else self.moe.gate
-        self.block_norm, self.final_norm = layer.post_attention_layernorm, model.model.norm
-        self.residual_scale = getattr(layer, family.residual_scale) if family.residual_scale else 1
-        self.output_scale = self.moe.routed_scaling_factor * (
-            getattr(self.block, family.output_scale) if family.output_scale else 1
+        self.gate = block.gate if self.moe.gate is None else self.moe.gate
+        self.block_norm, final_norm = layer.post_attention_layernorm, model.model.norm
+        output_scale = getattr(block, family.output_scale) if family.output_scale else 1
+        self.readout = Readout(
+            self.moe.routed_scaling_factor * output_scale,
+            getattr(layer, family.residual_scale) if family.residual_scale else 1,
+            final_norm.weight,
+            final_norm.variance_epsilon,
         )
         self.max_tokens = max_tokens
 
-        routed = self.moe.routed_experts
-        if routed.quant_method.is_monolithic:
+        config, quant = self.moe.moe_config, self.moe.routed_experts.quant_method
+        if quant.is_monolithic:
             raise UserError("This MoE kernel hides its routing; pass --moe-backend triton.")
-        kernel = getattr(getattr(routed.quant_method, "moe_kernel", None), "fused_experts", None)
-        # Other kernels assume the configured top-k, whatever they are passed.
-        self.routes_to_one = current_platform.is_cpu() or type(kernel).__name__ == "TritonExperts"
+        # A kernel that assumes the configured top-k gets routes padded with experts at weight 0.
+        self.routes_to_one = routes_to_one(self.moe.routed_experts)
+        with final_norm.weight.device:
+            offsets = torch.arange(1 if self.routes_to_one else config.experts_per_token)
+            ids = torch.arange(max_tokens + config.num_experts)[:, None] + offsets
+        self._ids = (ids % config.num_experts).to(quant.topk_indices_dtype or torch.int32)
+        self._weights = (offsets == 0).float().repeat(max_tokens, 1)
 
     def experts(self, residual: Tensor) -> Experts:
         """From the residual stream after attention, [R, D]."""
-        x = self.block_norm.forward(residual)  # `forward` skips the tap on this module
-        gates, weights, chosen = self._route(x)
-        outputs = self._block_outputs(x, weights.sum(-1))
-        hidden = torch.add(residual[:, None], outputs, alpha=self.residual_scale)
-        # Compared rather than scattered: NaN router logits can yield an id out of range.
-        routed = (chosen[..., None].long() == torch.arange(gates.shape[1], device=x.device)).any(1)
-        return Experts(self._normed(hidden), gates, routed)
+        outputs, shared, route = self._run(residual)
+        return Experts(*expert_states(outputs, shared, residual, route, self.readout))
 
-    def check(self, model: Any, head: Head) -> None:
-        """Refuse to serve unless our pieces reproduce the model's own, on random rows."""
-        weight = self.final_norm.weight
-        noise = torch.Generator("cpu").manual_seed(0)  # the same on every rank
-        x = torch.randn(min(8, self.max_tokens), len(weight), generator=noise).to(weight)
+    def remixed(self, residual: Tensor) -> Tensor:
+        """[R, D]: the routed mix of our experts, which should be the model's own final state."""
+        outputs, shared, route = self._run(residual)
+        shares = route.weights.float() / route.weights.sum(-1, keepdim=True)
+        routed = outputs.take_along_dim(route.chosen.long()[..., None], 1)
+        outputs[:, 0] = (routed * shares[..., None]).sum(1)
+        return expert_states(outputs, shared, residual, route, self.readout)[0][:, 0]
 
-        batched = type(self.block).__module__.startswith("transformers.")  # it takes [1, T, D]
-        expected = self.block(x[None].clone() if batched else x.clone()).view_as(x)
-        _, weights, chosen = self._route(x)
-        outputs = self._block_outputs(x, weights.sum(-1)).take_along_dim(
-            chosen.long()[..., None], 1
-        )
-        mixed = (outputs * (weights / weights.sum(-1, keepdim=True))[..., None]).sum(1)
-        _require_close(
-            mixed,
-            expected,
-            "The routed mix of the per-expert outputs does not reproduce the MoE block's own",
-            "try --moe-backend triton, or unquantised weights",
-        )
-        _require_close(
-            head.project(self._normed(x.float())),
-            model.compute_logits(self.final_norm.forward(x.clone())),
-            "An RMS norm and a linear head do not reproduce this model's logits",
-            "serve it without --decoding",
-        )
-
-    def _route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """All gates [R, K], then the weights and ids [R, k] that the block really uses."""
+    def _run(self, residual: Tensor) -> tuple[Tensor, Tensor | None, Route]:
+        """Each expert's output [R, K, D], the shared expert's [R, D], and the real route."""
+        norm = self.block_norm
+        x = F.rms_norm(residual, residual.shape[-1:], norm.weight, norm.variance_epsilon)
         logits, _ = self.gate(x)
         weights, chosen = self.moe.router.select_experts(hidden_states=x, router_logits=logits)
-        return logits.float().softmax(-1), weights.float(), chosen
+        # Three dimensions keep a sum over ranks off the kernels that limit a row's width.
+        outputs = tensor_model_parallel_all_reduce(self._every_expert(x))
+        if (shared := self.moe.shared_experts) is not None:  # its wrapper is stateful
+            shared = tensor_model_parallel_all_reduce(shared._layer(x)[:, None])[:, 0]
+        return outputs, shared, Route(logits, weights, chosen)
 
-    def _block_outputs(self, x: Tensor, weight: Tensor) -> Tensor:
-        """w·E_e(x) + S(x) for every expert e: [R, K, D], float32."""
-        experts = self.moe.moe_config.num_experts
-        inputs = x[:, None].expand(-1, experts, -1).reshape(-1, x.shape[1])
-        ids = torch.arange(len(inputs), device=x.device) % experts
-        outputs = torch.empty_like(inputs, dtype=torch.float32)
-        for start in range(0, len(inputs), self.max_tokens):
-            part = slice(start, start + self.max_tokens)
-            outputs[part] = self._run_routed(inputs[part], ids[part])
-        outputs = outputs.unflatten(0, (-1, experts))
-        outputs *= (weight * self.output_scale)[:, None, None]
-        if self.moe.shared_experts is not None:
-            outputs += self.moe.shared_experts._layer(x)[:, None]  # its wrapper is stateful
-        return tensor_model_parallel_all_reduce(outputs)
-
-    def _run_routed(self, x: Tensor, expert: Tensor) -> Tensor:
-        """Send each token to one expert, padding its route with others at weight 0 if need be."""
-        config, routed = self.moe.moe_config, self.moe.routed_experts
-        offsets = torch.arange(
-            1 if self.routes_to_one else config.experts_per_token, device=x.device
-        )
-        ids = (expert[:, None] + offsets) % config.num_experts
-        weights = (offsets == 0).float().repeat(len(x), 1)
-        ids = ids.to(routed.quant_method.topk_indices_dtype or torch.int32)
+    def _every_expert(self, x: Tensor) -> Tensor:
+        config, size = self.moe.moe_config, x.shape[1]
+        experts = config.num_experts
         # Always a copy, which kernels may overwrite.
-        padded = F.pad(x, (0, config.hidden_dim - x.shape[1]))
-        return routed.forward_modular(padded, weights, ids)[:, : x.shape[1]]
-
-    def _normed(self, hidden: Tensor) -> Tensor:
-        """In float32, so that the small differences between experts survive."""
-        norm = self.final_norm
-        return F.rms_norm(hidden, hidden.shape[-1:], norm.weight.float(), norm.variance_epsilon)
-
-
-def _require_close(ours: Tensor, theirs: Tensor, problem: str, remedy: str) -> None:
-    tolerance = 1e-3 if theirs.dtype == torch.float32 else 5e-2
-    error = (ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-20)
-    if not error <= tolerance:  # also when NaN
-        raise UserError(f"{problem} (relative error {error:.2g}); {remedy}.")
+        inputs = F.pad(x[:, None].expand(-1, experts, -1), (0, config.hidden_dim - size))
+        parts = []
+        for index, part in enumerate(inputs.flatten(0, 1).split(self.max_tokens)):
+            ids = self._ids[index * self.max_tokens % experts :][: len(part)]
+            output = self.moe.routed_experts.forward_modular(part, self._weights[: len(part)], ids)
+            parts.append(output[:, :size])
+        outputs = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+        return outputs.unflatten(0, (-1, experts))

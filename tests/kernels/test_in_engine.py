@@ -58,13 +58,13 @@ def record_decode_steps(engine, monkeypatch, **options):
     from vllm import SamplingParams
 
     llm, runner = engine
-    recorder, logits = Recorder(), runner.decoder.logits
+    recorder, logits = Recorder(), runner.decoder.sample
 
     def recorded(*args, **kwargs):
         with recorder:
             return logits(*args, **kwargs)
 
-    monkeypatch.setattr(runner.decoder, "logits", recorded)
+    monkeypatch.setattr(runner.decoder, "sample", recorded)
     params = SamplingParams(max_tokens=2, extra_args={"eaacd_beta": 0.5, **options})
     llm.generate({"prompt_token_ids": [1, 2, 3, 4]}, params, use_tqdm=False)
     return recorder

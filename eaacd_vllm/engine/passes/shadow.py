@@ -91,8 +91,8 @@ def reencode(model: TappedModel, caches: Caches, sequences: Sequence[Reencoding]
         side = _ReencodePass(caches, pieces)
         input_ids = torch.cat([sequence.tokens[start:end] for sequence, start, end in pieces])
         positions = torch.cat([torch.arange(start, end) for _, start, end in pieces])
-        model.run(side, input_ids, positions.to(input_ids.device))
-        parts = side.final_residual.split([end - start for _, start, end in pieces])
+        residual = model.final_residual(side, input_ids, positions.to(input_ids.device))
+        parts = residual.split([end - start for _, start, end in pieces])
         for (sequence, _, end), part in zip(pieces, parts, strict=True):
             if end == len(sequence.tokens):
                 residuals.append(part[-1].clone())

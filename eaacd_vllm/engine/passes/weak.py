@@ -19,6 +19,7 @@ from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.engine.model import TappedModel, forward, uncompiled
 from eaacd_vllm.engine.passes.kv import Caches, check_attention
 from eaacd_vllm.engine.taps import SidePass, attention_layers, divert_attention
+from eaacd_vllm.errors import UserError
 from eaacd_vllm.models.amateur import load_amateur
 from eaacd_vllm.options import ServerOptions
 
@@ -41,8 +42,10 @@ class WeakPass(SidePass):
 
 
 class WeakModel:
-    def __init__(self, name: str, module: Any, config: VllmConfig, like: Tensor) -> None:
-        self.module, self.config = module, config
+    def __init__(self, name: str, module: Any, config: VllmConfig, served: TappedModel) -> None:
+        self.module, self.config, like = module, config, served.head.weight
+        # By token of the batch. It outlives the graph that fills it.
+        self._hidden = like.new_zeros(served.max_tokens, config.model_config.get_hidden_size())
         with set_default_torch_dtype(like.dtype), like.device:
             self.twins = {
                 layer.layer_name: Attention(
@@ -57,9 +60,17 @@ class WeakModel:
                 for layer in attention_layers(module)
             }
 
-    def run(self, side: WeakPass, input_ids: Tensor) -> Tensor:
+    def run(self, caches: Caches, input_ids: Tensor, table: Tensor) -> Tensor:
+        """Extend the KV cache by the rows of `table`: tokens, requests, positions and ranks."""
+        tokens, requests, positions, ranks = table
+        side = WeakPass(caches, self.twins, requests, positions, ranks)
         with uncompiled(side, self.config):
-            return forward(self.module, input_ids, side.positions)
+            hidden = forward(self.module, input_ids.index_select(0, tokens), positions)
+        self._hidden[tokens] = hidden
+        return hidden
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        return self.module.compute_logits(self._hidden.index_select(0, tokens))
 
 
 def weak_model(model: TappedModel, server: ServerOptions, declared: Declaration) -> WeakModel:
@@ -74,8 +85,10 @@ def weak_model(model: TappedModel, server: ServerOptions, declared: Declaration)
     else:
         for layer in module.model.layers:
             if moe := getattr(getattr(layer, model.family.block), "experts", None):
+                if moe.routed_experts.quant_method.is_monolithic:
+                    raise UserError("This MoE kernel hides its routing; pass --moe-backend triton.")
                 _divert_routing(moe.router)
-    return WeakModel(declared.name, module, config, model.head.weight)
+    return WeakModel(declared.name, module, config, model)
 
 
 def _divert_routing(router: Any) -> None:

@@ -19,7 +19,8 @@ class Settings(NamedTuple):
     all_experts: Tensor
     confidence: Tensor  # the two terms of T_j; neither means the `router` ablation
     consistency: Tensor
-    always_entropies: Tensor
+    always_entropies: Tensor  # or -1 for never
+    min_lambda: Tensor | None = None
 
     @staticmethod
     def row(options: Options) -> tuple[float, ...]:
@@ -32,7 +33,13 @@ class Settings(NamedTuple):
             options.eaacd_reliability in ("full", "confidence"),
             options.eaacd_reliability in ("full", "consistency"),
             options.eaacd_entropies == "always",
+            options.eaacd_min_lambda,
         )
+
+    @staticmethod
+    def padding(options: Options) -> tuple[float, ...]:
+        *others, _, min_lambda = Settings.row(options)
+        return (*others, -1, min_lambda)
 
     @classmethod
     def of(cls, options: Sequence[Options], device: torch.device | str = "cpu") -> "Settings":

@@ -1,0 +1,79 @@
+"""The two kinds of work that may run in a CUDA graph: a method's call, and a weak model's pass.
+
+Padding repeats the last row's place, so it reads no other expert and no other page.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from vllm.distributed import get_tensor_model_parallel_world_size
+
+from eaacd_kernels import uses_triton
+from eaacd_vllm.engine.graphs import Job
+from eaacd_vllm.engine.model import TappedModel
+from eaacd_vllm.engine.passes.weak import weak_model
+from eaacd_vllm.engine.plan import Row
+from eaacd_vllm.engine.rows import Batch, EngineRows
+from eaacd_vllm.methods.base import Contrast, Method
+from eaacd_vllm.options import ServerOptions
+
+# Ranks sum attention weights over a graph's whole length, so short contexts get their own.
+_SHORT = 4096
+
+
+class Jobs:
+    def __init__(
+        self, model: TappedModel, methods: dict[str, Method], server: ServerOptions, max_rows: int
+    ) -> None:
+        self.model, self.methods = model, methods
+        self.longest = model.config.model_config.max_model_len  # vLLM may lower it after capture
+        self.weak = {
+            d.name: weak_model(model, server, d) for d in server.declarations if d.has_weak_model
+        }
+        self._hidden = model.head.weight.new_zeros(max_rows, model.head.weight.shape[1])
+
+    def is_static(self, row: Row) -> bool:
+        call = row.request.call
+        return uses_triton(self._hidden.device) and self.methods[call.method].is_static(
+            call.variant
+        )
+
+    def lengths(self, row: Row) -> list[int]:
+        """The context lengths that a static call has graphs for."""
+        sums = row.request.options.declaration.attention and row.request.call.shadow != "none"
+        short = sums and get_tensor_model_parallel_world_size() > 1 and self.longest > _SHORT
+        return [_SHORT, self.longest] if short else [self.longest]
+
+    def contrast(self, batch: Batch, rows: Sequence[Row], length: int = 0) -> Job:
+        """`rows` share a call. `length` is the least context length to allow for."""
+        last = rows[-1]
+        call, declared = last.request.call, last.request.options.declaration
+        kind, length = None, max(length, *(row.position + 1 for row in rows))
+        if self.is_static(last):
+            length = min(limit for limit in self.lengths(last) if limit >= length)
+            kind = call, length
+
+        def load(table: Tensor) -> None:
+            torch.index_select(batch.hidden, 0, table[0], out=self._hidden[: table.shape[1]])
+
+        def compute(table: Tensor) -> Contrast:
+            batch.caches.forget_tables()  # each graph must derive its own
+            hidden, weak = self._hidden[: table.shape[1]], self.weak.get(call.method)
+            tokens, requests, positions = table[:3]
+            view = EngineRows(batch, declared, weak, hidden, tokens, requests, positions, length)
+            return self.methods[call.method](view, table[3:].view(torch.float32), call.variant)
+
+        columns = [(*row.place, *row.request.settings) for row in rows]
+        return Job(kind, columns, (*last.place, *last.request.padding), compute, load)
+
+    def weak_pass(self, batch: Batch, rows: Sequence[Row], static: bool = True) -> Job:
+        """`rows` share a method."""
+        method = rows[0].request.call.method
+
+        def compute(table: Tensor) -> Tensor:
+            batch.caches.forget_tables()
+            return self.weak[method].run(batch.caches, batch.input_ids, table)
+
+        columns = [(*row.place, row.request.rank) for row in rows]
+        return Job(method if static else None, columns, columns[-1], compute)

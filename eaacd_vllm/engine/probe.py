@@ -1,0 +1,84 @@
+"""Requests that the worker schedules for itself at start-up.
+
+The scheduler never hears of them, so they leave nothing in the prefix cache or in vLLM's metrics.
+"""
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.sampling_params import SamplingParams
+from vllm.utils.math_utils import cdiv
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+
+from eaacd_vllm.engine.stock import Runner
+
+_TAIL = 3  # tokens of each prompt in the last step of the prefill
+_COMMON_TOKENS = 4096  # tokenizers number frequent tokens first, and untrained ones last
+
+
+def steps(worker: Any, runner: Runner) -> Iterator[Any]:
+    """Runs prompts of several blocks, and yields vLLM's state after each forward pass.
+
+    The prefill's chunks come first, then a last one that all prompts share, then a decode step.
+    """
+    requests = _requests(runner)
+    done = dict.fromkeys(requests, 0)
+    tail = max(1, min(_TAIL, runner.max_num_tokens // len(requests)))
+    schedule = [
+        {name: min(runner.max_num_tokens, head - start)}
+        for name, request in requests.items()
+        for head in [request.prompt_len - tail]
+        for start in range(0, head, runner.max_num_tokens)
+    ]
+    schedule += [dict.fromkeys(requests, tail), dict.fromkeys(requests, 1)]
+
+    runner.kv_connector.set_disabled(True)
+    for tokens in schedule:
+        step = SchedulerOutput.make_empty()
+        step.num_scheduled_tokens, step.total_num_scheduled_tokens = tokens, sum(tokens.values())
+        for name, count in tokens.items():
+            if done[name]:
+                step.scheduled_cached_reqs.req_ids.append(name)
+                step.scheduled_cached_reqs.num_computed_tokens.append(done[name])
+                step.scheduled_cached_reqs.num_output_tokens.append(
+                    int(done[name] == requests[name].prompt_len)
+                )
+                step.scheduled_cached_reqs.new_block_ids.append(None)
+            else:
+                step.scheduled_new_reqs.append(requests[name])
+            done[name] += count
+        worker.execute_model(step)
+        yield runner.execute_model_state
+        worker.sample_tokens(None)
+
+    step = SchedulerOutput.make_empty()
+    step.finished_req_ids = set(requests)
+    worker.execute_model(step)
+    runner.kv_connector.set_disabled(False)
+
+
+def _requests(runner: Runner) -> dict[str, NewRequestData]:
+    """The same on every rank. Blocks are dealt in falling order, so that a table matters."""
+    pages = [group.block_size for group in runner.kv_cache_config.kv_cache_groups]
+    free = list(range(1, min(runner.kv_cache_config.num_blocks, 1024)))
+    vocab = min(_COMMON_TOKENS, runner.vllm_config.model_config.get_vocab_size())
+    wanted = [2 * max(pages) + 2 * _TAIL, 4 * _TAIL]
+    requests = {}
+    for index, length in enumerate(wanted[: min(runner.max_num_reqs, runner.max_num_tokens)]):
+        room = len(free) // len(pages) * min(pages)
+        if (length := min(length, runner.max_model_len - 2, room - 1)) < _TAIL:
+            continue
+        name, prompt = f"_eaacd_probe_{index}", random.Random(index).choices(range(vocab), k=length)
+        requests[name] = NewRequestData(
+            req_id=name,
+            prompt_token_ids=prompt,
+            prefill_token_ids=prompt,
+            mm_features=[],
+            sampling_params=SamplingParams(temperature=0),
+            pooling_params=None,
+            block_ids=tuple([free.pop() for _ in range(cdiv(length + 1, page))] for page in pages),
+            num_computed_tokens=0,
+            lora_request=None,
+        )
+    return requests

@@ -1,0 +1,199 @@
+"""Proves at every start, on this device and this model, what serving takes for granted."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from vllm.distributed import get_tensor_model_parallel_world_size, tensor_model_parallel_all_gather
+from vllm.utils.gpu_sync_debug import gpu_sync_allowed
+from vllm.utils.torch_utils import set_random_seed
+
+from eaacd_vllm.engine import plan, probe
+from eaacd_vllm.engine.decoder import Decoder
+from eaacd_vllm.engine.graphs import Job, upload
+from eaacd_vllm.engine.model import skipped_taps, uncompiled
+from eaacd_vllm.engine.passes.kv import check_layout
+from eaacd_vllm.engine.passes.shadow import QueryShadow
+from eaacd_vllm.engine.plan import Request, Row, Span
+from eaacd_vllm.engine.rows import Batch
+from eaacd_vllm.engine.stock import Runner
+from eaacd_vllm.engine.taps import FINAL
+from eaacd_vllm.engine.warmup import every_call
+from eaacd_vllm.errors import UserError
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+_ROWS = 6  # of a step that are checked; a graph pads them to 8
+_FLOAT32_TOLERANCE = 1e-3
+
+
+class Step(NamedTuple):
+    decoder: Decoder
+    batch: Batch
+    spans: list[Span]
+
+    def rows(self, request: Request | None = None) -> list[Row]:
+        spans = [span._replace(request=request or span.request) for span in self.spans]
+        return [span.row(at) for span in spans for at in span.positions][:_ROWS]
+
+    def jobs(self) -> Iterator[Job]:
+        """One of each kind."""
+        jobs = self.decoder.jobs
+        for request in every_call(self.decoder):
+            rows = self.rows(request)
+            if request.call.method in jobs.weak:
+                yield jobs.weak_pass(self.batch, rows)
+            for length in jobs.lengths(rows[0]) if jobs.is_static(rows[0]) else [0]:
+                yield jobs.contrast(self.batch, rows, length)
+
+
+Pairs = Iterator[tuple[Tensor, Tensor]]  # ours, and what it should equal: each [rows, ...]
+
+
+def _shadow(step: Step) -> Pairs:
+    model, batch = step.decoder.model, step.batch
+    tokens, requests, positions = upload([row.place for row in step.rows()], step.decoder.device)
+    length = max(span.positions.stop for span in step.spans)
+    mask = tokens.new_zeros((len(tokens), length), dtype=torch.bool)
+    side = QueryShadow(batch.caches, requests, positions, mask)
+    residual = model.final_residual(side, batch.input_ids[tokens], positions)
+    yield residual, model.taps.streams[FINAL][tokens]
+
+
+def _experts(step: Step) -> Pairs:
+    model, tokens = step.decoder.model, [row.token for row in step.rows()]
+    hidden = step.batch.hidden[tokens]
+    yield model.head.project(hidden), model.module.compute_logits(hidden)
+    if model.uses_experts:
+        with uncompiled(None, model.config):
+            remixed = model.final_layer.remixed(model.taps.streams[FINAL][tokens])
+        yield remixed, hidden
+
+
+def _graphs(step: Step) -> Pairs:
+    graphs = step.decoder.graphs
+    for job in (job for job in step.jobs() if graphs.holds(job.kind)):
+        rows = len(job.columns)
+        replayed = tree_leaves(graphs.run(job))[0][:rows].clone()
+        yield replayed, tree_leaves(graphs.run(job, replay=False))[0][:rows]
+
+
+def _ranks(step: Step) -> Pairs:
+    if get_tensor_model_parallel_world_size() == 1:
+        return
+    decoder = step.decoder
+    stock = decoder.model.module.compute_logits(step.batch.hidden[[r.token for r in step.rows()]])
+    for job in (None, *step.jobs()):
+        ours = tree_leaves(decoder.graphs.run(job))[0][: len(job.columns)] if job else stock
+        yield ours.reshape(1, -1), _from_every_rank(ours)[0].reshape(1, -1)
+
+
+class Check(NamedTuple):
+    name: str
+    claim: str
+    flag: str  # to try if it fails
+    tolerance: float  # in 16-bit dtypes; docs/architecture.md gives the errors that were measured
+    pairs: Callable[[Step], Pairs]
+
+
+CHECKS = (
+    Check(
+        "shadow",
+        "a shadow with an empty mask must equal the main pass",
+        "--attention-backend TRITON_ATTN",
+        0.15,
+        _shadow,
+    ),
+    Check(
+        "experts",
+        "our experts' routed mix and our LM head must reproduce the model's own output",
+        "--moe-backend triton",
+        0.03,
+        _experts,
+    ),
+    Check(
+        "graphs", "a replayed graph must equal the eager result", "--enforce-eager", 0.03, _graphs
+    ),
+    Check("ranks", "every rank must get the same logits", "--disable-custom-all-reduce", 0, _ranks),
+)
+
+
+@torch.inference_mode()
+def run(worker: Any) -> None:
+    """Once the KV cache has its final size. Raises `UserError` on every rank, or on none."""
+    runner, start = worker.model_runner, time.monotonic()
+    decoder = runner.decoder
+    errors: dict[str, float] = {}
+    with gpu_sync_allowed():
+        _check_plumbing(runner, decoder)
+        for step in _steps(worker):
+            for check in CHECKS:
+                for ours, expected in check.pairs(step):
+                    error = _error(ours, expected)
+                    _judge(check, error, runner)
+                    errors[check.name] = max(error, errors.get(check.name, 0.0))
+    decoder.counts.take()  # start-up is not traffic
+    set_random_seed(runner.vllm_config.model_config.seed)
+    if worker.rank == 0:
+        figures = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+        seconds = time.monotonic() - start
+        logger.info("Decoding self-check passed in %.1f s; relative errors: %s", seconds, figures)
+
+
+def _check_plumbing(runner: Runner, decoder: Decoder) -> None:
+    """That we can read the KV cache, and that a batch too large for a graph writes the taps."""
+    model = decoder.model
+    for layer in (model.attention[0], model.attention[-1]):
+        check_layout(layer)
+    largest_graph = runner.vllm_config.compilation_config.max_cudagraph_capture_size or 1
+    model.taps.poison()
+    runner._dummy_run(min(largest_graph + 1, runner.max_num_tokens))
+    if model.taps.is_poisoned():
+        raise skipped_taps()
+
+
+def _steps(worker: Any) -> Iterator[Step]:
+    """The end of a prefill, which vLLM runs as a piecewise graph, and a decode step."""
+    runner = worker.model_runner
+    decoder, requests = runner.decoder, every_call(runner.decoder)
+    for state in probe.steps(worker, runner):
+        if decoder.model.taps.is_poisoned():
+            raise skipped_taps()
+        inputs = state.input_batch
+        batch = runner.batch(inputs, state.hidden_states)
+        spans = plan.spans(inputs, dict.fromkeys(inputs.req_ids, requests[0]))
+        if len(decoder.graphs) or get_tensor_model_parallel_world_size() > 1:
+            for request in {request.call.method: request for request in requests}.values():
+                decoder.run_weak_models(batch, [span._replace(request=request) for span in spans])
+        if spans[0].samples:
+            yield Step(decoder, batch, spans)
+        decoder.model.taps.poison()
+
+
+def _error(ours: Tensor, expected: Tensor) -> float:
+    """The median row's, since rounding sends a few healthy rows to another expert."""
+    ours, expected = ours.float().flatten(1), expected.float().flatten(1)
+    errors = (ours - expected).where(ours != expected, 0).norm(dim=1)  # −∞ equals −∞
+    errors /= expected.nan_to_num(neginf=0).norm(dim=1).clamp(min=1e-20)
+    return float(_from_every_rank(errors.median()).max())
+
+
+def _judge(check: Check, error: float, runner: Runner) -> None:
+    tolerance = check.tolerance
+    if runner.vllm_config.model_config.quantization:  # activations may be rounded by batch
+        tolerance *= 3
+    elif runner.dtype == torch.float32:
+        tolerance = min(tolerance, _FLOAT32_TOLERANCE)
+    if not error <= tolerance:  # also when NaN
+        raise UserError(
+            f"The self-check '{check.name}' failed: {check.claim}, but the relative error is "
+            f"{error:.2g}, over {tolerance:.2g}. Try {check.flag}."
+        )
+
+
+def _from_every_rank(x: Tensor) -> Tensor:
+    return tensor_model_parallel_all_gather(x[None].contiguous(), 0)
