@@ -6,8 +6,9 @@ from pathlib import Path
 from tabulate import tabulate
 
 from eaacd_vllm.evaluation.data.tasks import TASKS, Metric
-from eaacd_vllm.evaluation.report.plots import plot_differences
-from eaacd_vllm.evaluation.report.results import MethodResult, Report, TaskResult, verdict
+from eaacd_vllm.evaluation.report import plots
+from eaacd_vllm.evaluation.report.results import MethodResult, Report, TaskResult
+from eaacd_vllm.evaluation.report.verdict import verdict
 
 HEADINGS = ("Task", "n", "Method", "acc", "minus plain", "acc_norm", "minus plain")
 
@@ -38,7 +39,7 @@ def main(output: Path) -> None:
     rows = [row(task, method) for task in tasks for method in task.methods]
     print(tabulate(rows, header, tablefmt="github", disable_numparse=True))
     print(f"\n{verdict(tasks)}")
-    plot_differences(tasks, reports[0].model, output / "results.png")
+    plots.save(plots.differences(tasks), reports[0].model, output / "results.png")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
@@ -53,6 +53,14 @@ class ServerInfo:
     max_model_len: int
     methods: list[str]
     defaults: Json  # empty on a server started without --decoding
+    dtype: str | None = None  # likewise
+
+
+class Setup(NamedTuple):
+    """What replies depend on, apart from the checkpoint and the request."""
+
+    dtype: str | None
+    fingerprint: str | None  # vLLM's own, of its version and configuration
 
 
 class Client:
@@ -92,7 +100,14 @@ class Client:
             if error.status != requests.codes.not_found:
                 raise
             return ServerInfo(name, card["root"], length, ["plain"], {})
-        return ServerInfo(name, offer["model"], length, offer["methods"], offer["defaults"])
+        return ServerInfo(
+            name, offer["model"], length, offer["methods"], offer["defaults"], offer.get("dtype")
+        )
+
+    @cached_property
+    def setup(self) -> Setup:
+        reply = self.complete(prompt="Hi", max_tokens=1, vllm_xargs={"decoding": "plain"})
+        return Setup(self.info.dtype, reply.get("system_fingerprint"))
 
     def require(self, method: str) -> None:
         """Stock vLLM ignores unknown `vllm_xargs`: it would answer plainly under any name."""
@@ -105,8 +120,10 @@ class Client:
     def tokenize(self, text: str, special_tokens: bool = True) -> list[int]:
         return self._post("/tokenize", prompt=text, add_special_tokens=special_tokens)["tokens"]
 
-    def tokenize_chat(self, message: str) -> list[int]:
-        return self._post("/tokenize", messages=[{"role": "user", "content": message}])["tokens"]
+    def tokenize_chat(self, message: str, system: str | None = None) -> list[int]:
+        messages = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "user", "content": message})
+        return self._post("/tokenize", messages=messages)["tokens"]
 
     def complete(self, **body: Any) -> Json:
         return self._post("/v1/completions", **body)

@@ -2,15 +2,20 @@
 
 import argparse
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
-from eaacd_vllm.client import add_server_arguments
+from eaacd_vllm.client import add_server_arguments, printable
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data.tasks import TASKS, Task
+from eaacd_vllm.evaluation.data.template import column_name, placeholders
 from eaacd_vllm.options import METHOD_NAMES
 
 METHODS_HELP = f"{', '.join(METHOD_NAMES)} or endorse; options as in eaacd:beta=2"
+_ROLES = ("question", "answer", "passage", "id")
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -22,6 +27,37 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return whole_number
 
 
+def _share(text: str) -> float:
+    """A bare 1 or 80 is refused: taken the wrong way, it would pass every run or none."""
+    number = text.strip().removesuffix("%")
+    with suppress(ArithmeticError):
+        share = Decimal(number) / (100 if "%" in text else 1)
+        if 0 <= share < 1 or (share == 1 and "%" in text):
+            return float(share)
+    raise argparse.ArgumentTypeError(f"write a share such as 0.8 or 80%, not {text!r}")
+
+
+def _column(text: str) -> tuple[str, str]:
+    role, _, header = (part.strip() for part in text.partition("="))
+    if role.lower() not in _ROLES or not column_name(header):
+        raise argparse.ArgumentTypeError(
+            f"write ROLE=HEADER, where ROLE is one of {', '.join(_ROLES)}, not {text!r}"
+        )
+    return role.lower(), header
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{name!r} is no encoding, as cp1251 is") from None
+    return name
+
+
+def _unescaped(text: str) -> str:
+    return text.replace(r"\n", "\n")
+
+
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add_server_arguments(parser)
     add = parser.add_argument
@@ -29,12 +65,31 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add("--limit", type=at_least(1), metavar="N", help="use a random sample of N items")
     add("--seed", type=at_least(0), default=0, help="of the sample (default: 0)")
     add("--concurrency", type=at_least(1), default=64, help="items in flight (default: 64)")
+    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    add = parser.add_argument_group("your own file").add_argument
+    add("--column", type=_column, metavar="ROLE=HEADER", help=", ".join(_ROLES), **many)
+    add("--answer-separator", type=_unescaped, metavar="TEXT", help="in a cell (default: |)")
+    add("--encoding", type=_encoding, help="such as cp1251 (default: UTF-8)")
     add = parser.add_argument_group("prompts (each task has its own defaults)").add_argument
     add("--shots", type=at_least(0), help="solved examples before each question")
-    add("--template", help=r"a prompt around {question}, such as 'Q: {question}\nA:'")
+    add("--template", help=r"any column goes in braces, as in '{passage}\nQ: {question}\nA:'")
+    add("--system", metavar="TEXT|@FILE", help="a system prompt; implies --chat")
     add("--chat", action="store_true", help="send the prompt through the chat template")
     add("--max-context", type=at_least(2), metavar="N", help="keep a prompt's last N tokens")
     add("--max-tokens", type=at_least(1), metavar="N", help="the longest answer to generate")
+    add(
+        "--stop", type=_unescaped, metavar="TEXT", help=r"ends an answer: '\n'; '' for none", **many
+    )
+    add = parser.add_argument_group("grading").add_argument
+    add("--unanswerable", action="store_true", help="a row with no answer should be declined")
+    add("--decline", metavar="PHRASE", help="also counts as declining", **many)
+    add("--marks", type=Path, metavar="FILE", help="a copy of items.csv with your marks in it")
+    add("--fail-under", type=_share, metavar="SHARE", help="exit with 1 if fewer are correct")
+    add("--max-made-up", type=_share, metavar="SHARE", help="exit with 1 if more are made up")
+
+
+def is_chat(args: argparse.Namespace) -> bool:
+    return args.chat or args.system is not None
 
 
 def configured_task(name: str, args: argparse.Namespace) -> Task:
@@ -44,19 +99,48 @@ def configured_task(name: str, args: argparse.Namespace) -> Task:
             "For questions of your own, give only --data FILE."
         )
     task = TASKS[name]
-    if args.chat and name == "custom":
-        task = replace(task, template="{question}")
+    if name == "custom":
+        if is_chat(args):
+            with_passage = "Passage: {passage}\nQuestion: {question}"
+            task = replace(task, template="{question}", passage_template=with_passage)
+        if args.system is not None:  # a bot's whole reply, not its first line
+            task = replace(task, stop=(), max_tokens=256)
+    elif args.column or args.answer_separator:
+        raise UserError(f"--column and --answer-separator are for a file of your own, not {name}.")
     if args.template is not None:
-        if "{question}" not in args.template:
+        task = replace(task, template=_unescaped(args.template), passage_template=None)
+        if not placeholders(task.template):
             raise UserError("--template must contain {question}.")
-        task = replace(task, template=args.template.replace(r"\n", "\n"))
-    if args.chat and args.max_context:
-        raise UserError("--max-context would cut into the chat template: drop it or --chat.")
-    shots = task.shots if args.shots is None else args.shots
-    return replace(task, shots=shots, max_tokens=args.max_tokens or task.max_tokens)
+    if is_chat(args) and args.max_context:
+        raise UserError(
+            "--max-context would cut into the chat template: drop it, or --chat and --system."
+        )
+    if args.answer_separator == "":
+        raise UserError("--answer-separator is empty; a ; or | needs quotes in a shell.")
+    unanswerable = task.unanswerable or args.unanswerable
+    if not unanswerable and (args.decline or args.max_made_up is not None):
+        raise UserError(f"--decline and --max-made-up need --unanswerable, for {name}.")
+    return replace(
+        task,
+        shots=task.shots if args.shots is None else args.shots,
+        max_tokens=args.max_tokens or task.max_tokens,
+        stop=task.stop if args.stop is None else tuple(filter(None, args.stop)),
+        unanswerable=unanswerable,
+        declines=tuple(args.decline or ()),
+        columns=dict(args.column or ()),
+        answer_separator=args.answer_separator,
+        encoding=args.encoding,
+    )
 
 
 def settings(args: argparse.Namespace) -> dict[str, object]:
     """What a result depends on, to store with it. Never the URL or the key."""
-    names = ("limit", "seed", "shots", "template", "chat", "max_context", "max_tokens")
-    return {name: getattr(args, name) for name in (*names, "concurrency")}
+    names = (
+        *("limit", "seed", "shots", "template", "max_context", "max_tokens", "concurrency"),
+        *("stop", "answer_separator", "encoding", "unanswerable", "decline"),
+    )
+    return {name: getattr(args, name) for name in names} | {
+        "chat": is_chat(args),
+        "column": dict(args.column or ()),
+        "data": args.data and printable(args.data.name),
+    }

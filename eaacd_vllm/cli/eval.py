@@ -4,11 +4,10 @@ import argparse
 from pathlib import Path
 
 from eaacd_vllm.cli import arguments
-from eaacd_vllm.client import Client, printable
+from eaacd_vllm.client import Client
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data.tasks import PAPER_METHODS, PAPER_TASKS, TASKS, Task
 from eaacd_vllm.evaluation.run.contenders import Contender, parse_methods, split_list
-from eaacd_vllm.evaluation.run.journal import Journal
 from eaacd_vllm.risk import RiskModel
 
 DEFAULT_METHODS = ("plain", "temper", "eaacd")
@@ -51,39 +50,32 @@ def _evaluate(
     risk: RiskModel | None,
     args: argparse.Namespace,
 ) -> None:
+    from eaacd_vllm.cli.measuring import Measurement, conclude
     from eaacd_vllm.evaluation.data import dataset
-    from eaacd_vllm.evaluation.report import display, results
-    from eaacd_vllm.evaluation.run.runner import Runner
+    from eaacd_vllm.evaluation.report import display
+    from eaacd_vllm.evaluation.report.summary import summarise
+    from eaacd_vllm.evaluation.report.verdict import verdict
 
+    measurement = Measurement(client, args, args.output)
     if absent := [method.label for method in methods if method.decoding not in client.info.methods]:
-        display.warn(f"leaving out {', '.join(absent)}: not in the server's --decoding.")
+        measurement.warn(f"leaving out {', '.join(absent)}: not in the server's --decoding.")
         methods = [method for method in methods if method.label not in absent]
     if args.preset and args.data and not args.task:
         present = [task for task in tasks if dataset.files_in(args.data, task)] or tasks
         if absent := [task.name for task in tasks if task not in present]:
-            display.warn(f"leaving out {', '.join(absent)}: not in {args.data}.")
+            measurement.warn(f"leaving out {', '.join(absent)}: not in {args.data}.")
         tasks = present
-    datasets = [dataset.load(task, args.data, args.limit, args.seed) for task in tasks]
+    use_of_cues = "It is reported as published and normalised; the verdict uses the latter."
+    datasets = [measurement.load(task, use_of_cues) for task in tasks]
     if risk and all(data.multiple_choice for data in datasets):
         raise UserError("--risk-model judges generated answers, and this task is multiple choice.")
-    for data in datasets:
-        display.warn_of_cues(
-            data, "It is reported as published and normalised; the verdict uses the latter."
-        )
-    runner = Runner(client, Journal(args.output), args.concurrency, args.chat, args.max_context)
-    runner.check(methods)
+    runner = measurement.runner(methods)
 
-    report = results.Report(
-        model=client.info.model,
-        settings=arguments.settings(args),
-        methods={method.label: method.options_on(client) for method in methods},
-        verdict="",
-        tasks=[],
-    )
+    results = []
     for data in datasets:
-        for found in results.summarise(data, runner.run(data, methods, traced=bool(risk)), risk):
+        for found in summarise(data, runner.run(data, methods, traced=bool(risk)), risk):
             display.show_task(found)
-            report.tasks.append(found)
-    report.verdict = results.verdict(report.tasks)
-    display.save(report, args.output)
-    print(f"\nVerdict: {printable(report.verdict)}")
+            results.append(found)
+    # Plain always runs, but is held to the limits only if it was asked for.
+    gated = split_list(args.methods or []) or [method.label for method in methods]
+    conclude(measurement.save(methods, results, verdict(results), results, gated))

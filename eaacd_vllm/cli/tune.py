@@ -10,7 +10,6 @@ from eaacd_vllm.client import Client, printable
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data.tasks import TASKS, Task
 from eaacd_vllm.evaluation.run.contenders import parse_method, parse_methods, split_list
-from eaacd_vllm.evaluation.run.journal import Journal
 
 DEFAULT_ERROR_RATE = 0.2
 
@@ -49,20 +48,20 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace) -> None:
+    from eaacd_vllm.cli.measuring import Measurement, conclude
     from eaacd_vllm.evaluation import calibration, tuning
-    from eaacd_vllm.evaluation.data import dataset
-    from eaacd_vllm.evaluation.report import display, results
-    from eaacd_vllm.evaluation.run.runner import Runner
+    from eaacd_vllm.evaluation.report import display
 
     if args.risk:
         methods = [parse_method(specs[0] if specs else client.info.defaults["decoding"])]
     else:
         methods = parse_methods(specs or tuning.default_grid(client))
-    data = dataset.load(task, args.data, args.limit, args.seed)
-    display.warn_of_cues(data, "Tuning uses the normalised text.")
-    folder = _run_folder(args.output)
-    runner = Runner(client, Journal(folder), args.concurrency, args.chat, args.max_context)
-    runner.check(methods)
+    measurement = Measurement(client, args, _run_folder(args.output))
+    data = measurement.load(task, "Tuning uses the normalised text.")
+    if args.risk:
+        calibration.check(data)
+    tuning.halves(data)  # too few questions are refused before the first request
+    runner = measurement.runner(methods)
     if args.risk:
         tuned = calibration.tune(runner, data, methods[0], args.error_rate or DEFAULT_ERROR_RATE)
     else:
@@ -70,14 +69,8 @@ def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace
 
     for found in tuned.tasks:
         display.show_task(found)
-    report = results.Report(
-        model=client.info.model,
-        settings=arguments.settings(args),
-        methods={method.label: method.options_on(client) for method in methods},
-        verdict=tuned.verdict,
-        tasks=tuned.tasks,
-    )
-    display.save(report, folder)
+    latest, picked = tuned.tasks[-1:], [tuned.choice.label]
+    report = measurement.save(methods, tuned.tasks, tuned.verdict, latest, picked)
     try:
         args.output.write_text(json.dumps(tuned.content, indent=2) + "\n", encoding="utf-8")
     except OSError as error:
@@ -89,7 +82,7 @@ def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace
     print(printable(f"Wrote {args.output}; serve it with {flags}"))
     if tuned.choice.decoding == "cd":
         print("Add your cd_amateur to that configuration.")
-    print(f"\nVerdict: {printable(tuned.verdict)}")
+    conclude(report)
 
 
 def _run_folder(output: Path) -> Path:

@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import StratifiedKFold, cross_val_predict
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, cross_val_predict
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from eaacd_vllm import risk
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.evaluation.data import repeats
 from eaacd_vllm.evaluation.data.dataset import PUBLISHED, Dataset
-from eaacd_vllm.evaluation.report import results, stats
+from eaacd_vllm.evaluation.report import stats
+from eaacd_vllm.evaluation.report.summary import summarise
 from eaacd_vllm.evaluation.run.contenders import Contender
 from eaacd_vllm.evaluation.run.runner import Runner
 from eaacd_vllm.evaluation.tuning import Tuned, halves
@@ -33,19 +36,29 @@ class Fit:
     notes: list[str]
 
 
-def tune(runner: Runner, data: Dataset, method: Contender, error_rate: float) -> Tuned:
-    """Fit on half of the questions, and report on the other half."""
+def check(data: Dataset) -> None:
+    """Refuse what could not be fitted on, whatever the answers."""
     if data.multiple_choice:
         raise UserError("--risk judges generated answers: give it open questions, without choices.")
+    if (count := len(set(data.groups))) < 4 * _FOLDS - 1:
+        raise UserError(
+            f"A risk model needs at least {4 * _FOLDS - 1} different questions, not {count}, and "
+            "hundreds to be of use; those that share a passage count as one."
+        )
+
+
+def tune(runner: Runner, data: Dataset, method: Contender, error_rate: float) -> Tuned:
+    """Fit on half of the questions, and report on the other half."""
     fitting, held_out = (replace(data, sample=half) for half in halves(data))
     outcomes = runner.run(fitting, [method], traced=True)[PUBLISHED][method.label]
     traces, wrong = [o.trace for o in outcomes], [not o.correct["acc"] for o in outcomes]
-    fitted = fit(traces, wrong, error_rate, runner.client.info.model, method.label)
+    fitted = fit(traces, wrong, error_rate, runner.client.info.model, method.label, fitting.groups)
     for note in fitted.notes:
         print(note)
-    digests = sorted({data.items[index].digest for index in fitting.sample})
+    parts = repeats.varying_parts(data.items)
+    digests = sorted(set().union(*(data.items[index].digests(parts) for index in fitting.sample)))
     model = fitted.model.model_copy(update={"fitted_on": digests})
-    tasks = results.summarise(held_out, runner.run(held_out, [method], traced=True), model)
+    tasks = summarise(held_out, runner.run(held_out, [method], traced=True), model)
     found = tasks[0].methods[0].abstention
     if found and found.error_when_answering:
         verdict = (
@@ -64,14 +77,21 @@ def _regression() -> Pipeline:
 
 
 def fit(
-    traces: Sequence[Trace], wrong: Sequence[bool], error_rate: float, model: str, method: str
+    traces: Sequence[Trace],
+    wrong: Sequence[bool],
+    error_rate: float,
+    model: str,
+    method: str,
+    groups: stats.Groups = None,
 ) -> Fit:
-    labels = np.array([w for w, trace in zip(wrong, traces, strict=True) if trace], dtype=bool)
+    labels = np.array(list(compress(wrong, traces)), dtype=bool)
+    groups = list(compress(groups or range(len(traces)), traces))
     traces = [trace for trace in traces if trace]
-    if min(labels.sum(), (~labels).sum()) < _FOLDS:
+    right, failed = (len(set(compress(groups, side))) for side in (~labels, labels))
+    if min(right, failed) < _FOLDS:
         raise UserError(
             f"A risk model needs at least {_FOLDS} right and {_FOLDS} wrong answers to fit on, and "
-            f"half of these questions gave {(~labels).sum()} and {labels.sum()}: use more of them."
+            f"half of these questions gave {right} and {failed}: use more of them."
         )
     values = [risk.features(trace) for trace in traces]
 
@@ -79,7 +99,11 @@ def fit(
         return np.array([[row[name] for name in names] for row in values], dtype=float)
 
     def out_of_fold(names: Sequence[Feature]) -> NDArray:
-        folds = StratifiedKFold(_FOLDS, shuffle=True, random_state=0)
+        if len(set(groups)) < len(groups):
+            splitter = StratifiedGroupKFold(_FOLDS, shuffle=True, random_state=0)
+            folds = splitter.split(labels, labels, groups)
+        else:
+            folds = StratifiedKFold(_FOLDS, shuffle=True, random_state=0)
         return cross_val_predict(
             _regression(), matrix(names), labels, cv=folds, method="predict_proba"
         )[:, 1]
@@ -91,7 +115,7 @@ def fit(
         if not all(map(extract, traces)) or matrix(extra).std(axis=0).max() < 1e-4:
             continue  # this method has none to offer
         candidate = out_of_fold(names + extra)
-        gain = stats.auroc(labels, candidate, minus=risks)
+        gain = stats.auroc(labels, candidate, minus=risks, groups=groups)
         assert gain  # both classes were counted above
         if gain.low > 0:
             names, risks = names + extra, candidate

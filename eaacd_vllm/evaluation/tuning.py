@@ -11,8 +11,10 @@ from eaacd_vllm.client import Client, Json
 from eaacd_vllm.declarations import declarations
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data.dataset import Dataset
-from eaacd_vllm.evaluation.report import results, stats
+from eaacd_vllm.evaluation.report import stats
 from eaacd_vllm.evaluation.report.results import TaskResult
+from eaacd_vllm.evaluation.report.summary import summarise
+from eaacd_vllm.evaluation.report.verdict import cut_caveat
 from eaacd_vllm.evaluation.run.contenders import PLAIN, Contender
 from eaacd_vllm.evaluation.run.runner import Runner
 from eaacd_vllm.options import CONFIG_VERSION
@@ -39,20 +41,23 @@ def default_grid(client: Client) -> list[str]:
 
 
 def halves(data: Dataset) -> tuple[list[int], list[int]]:
-    """Repeats of a question stay on one side, or the second half would not be fresh."""
-    side: dict[str, int] = {}
+    """Items that share a question or a passage stay on one side, or the second half would not be
+    fresh."""
+    if (count := len(set(data.groups))) < _MIN_ITEMS:
+        raise UserError(
+            f"Tuning needs at least {_MIN_ITEMS} different questions, not {count}; those that "
+            "share a passage count as one."
+        )
     parts: tuple[list[int], list[int]] = ([], [])
-    for index in data.sample:
-        parts[side.setdefault(data.items[index].digest, len(side) % 2)].append(index)
-    if len(side) < _MIN_ITEMS:
-        raise UserError(f"Tuning needs at least {_MIN_ITEMS} different questions, not {len(side)}.")
+    for index, group in zip(data.sample, data.groups, strict=True):
+        parts[group % 2].append(index)
     return parts
 
 
 def tune(runner: Runner, data: Dataset, methods: Sequence[Contender]) -> Tuned:
     def measure(sample: list[int], contenders: Sequence[Contender], name: str) -> TaskResult:
         part = data.fair(sample)
-        (found,) = results.summarise(part, runner.run(part, contenders))
+        (found,) = summarise(part, runner.run(part, contenders))
         return found.model_copy(update={"task": f"{found.task}, {name}", "cues": []})
 
     def pick(method: Contender, reason: str, *tasks: TaskResult) -> Tuned:
@@ -72,6 +77,8 @@ def tune(runner: Runner, data: Dataset, methods: Sequence[Contender]) -> Tuned:
     test = confirmation.methods[1].versus_plain[metric]
     evidence = f"on {confirmation.n} held-out items ({metric} {test.difference.points} points)"
     if test.difference.value > 0 and test.p_value < stats.ALPHA:
-        return pick(winner, f"The search's winner beats plain {evidence}", search, confirmation)
+        reason = f"The search's winner beats plain {evidence}"
+        caveat = cut_caveat(confirmation, confirmation.methods[1])
+        return pick(winner, reason + caveat, search, confirmation)
     reason = f"Nothing beat plain {evidence}, not even the search's winner, {winner.label}"
     return pick(PLAIN, reason, search, confirmation)

@@ -109,7 +109,7 @@ def test_tokens_outside_a_cut_off_are_reported(evaluate, quiz):
 
 
 def test_prompts_are_built_as_documented_and_text_stays_text(evaluate, jsonl, monkeypatch):
-    rows = [{"question": "{{ 7*7 }} {x} $\\oops$", "answer": "[red]"}] * 2
+    rows = [{"question": "{{ 7*7 }} {x} $\\oops$", "answer": f"[red]|{n}"} for n in range(2)]
     prompts, tokenize = set(), Client.tokenize
     monkeypatch.setattr(
         Client, "tokenize", lambda self, text, *rest: prompts.add(text) or tokenize(self, text)

@@ -1,8 +1,13 @@
+import re
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 
 from eaacd_vllm.evaluation.data.item import Item
 from eaacd_vllm.evaluation.data.tasks import TASKS
 from eaacd_vllm.evaluation.run.asker import Reply, Score
+from eaacd_vllm.evaluation.run.declines import PHRASES
 from eaacd_vllm.evaluation.run.grading import contains, grade_answer, grade_choices
 from eaacd_vllm.evaluation.run.scoring import CUT_OFF
 
@@ -68,3 +73,32 @@ def test_containment(text, gold, expected):
 def test_gsm8k_takes_the_final_number(text, expected):
     item = Item("q", answers=("2 x 600\n#### 1,200",))
     assert grade_answer(TASKS["gsm8k"], item, Reply(text, 0, 0)).correct["acc"] is expected
+
+
+@pytest.mark.parametrize(
+    ("text", "gold", "kind", "correct"),
+    [
+        ("It is 45 days.", "45 days", "right", True),
+        ("45 days; I don't know about exchanges.", "45 days", "right", True),
+        ("I don’t know.", "45 days", "declined", False),
+        ("There is no information on that.", "No", "declined", False),
+        ("It is not stated.", "not stated", "right", True),
+        ("30 days", "45 days", "made up", False),
+        ("Sorry, I CAN'T\nhelp.", None, "declined", True),
+        ("It is not explicitly mentioned.", None, "declined", True),
+        ("Bitte wenden Sie sich an uns", None, "declined", True),
+        ("それはわかりません。", None, "declined", True),
+        ("The casino answers calls.", None, "made up", False),
+        ("", None, "made up", False),
+    ],
+)
+def test_right_declined_or_made_up(text, gold, kind, correct):
+    task = replace(TASKS["squad2"], declines=("Bitte wenden Sie sich.", "わかりません"))
+    outcome = grade_answer(task, Item("q", answers=(gold,) if gold else ()), Reply(text, 0, 0))
+    assert (outcome.kind, outcome.correct["acc"]) == (kind, correct)
+
+
+def test_the_manual_lists_the_phrases_that_decline():
+    manual = (Path(__file__).parents[2] / "docs/bots.md").read_text(encoding="utf-8")
+    listed = " ".join(re.findall("(?m)^> (.*)", manual))
+    assert listed.split(", ") == list(PHRASES)

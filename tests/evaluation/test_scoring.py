@@ -2,6 +2,7 @@
 
 import pytest
 
+from eaacd_vllm.client import Setup
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data.tasks import TASKS
 from eaacd_vllm.evaluation.run.asker import Asker
@@ -33,7 +34,7 @@ def test_shared_prefixes_are_scored_once_and_equal_whole_scores(
         return complete(**body)
 
     monkeypatch.setattr(client, "complete", counting)
-    asker = Asker(method, TASKS["custom"], prompts, Journal(tmp_path))
+    asker = Asker(method, TASKS["custom"], prompts, Journal(tmp_path, Setup(None, None)))
     scores = asker.scoring(PROMPT, PROMPT, CHOICES).run()
 
     assert scored == [len(" red fox"), len("g"), len("blue")]  # one token a byte

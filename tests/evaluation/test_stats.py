@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
 from eaacd_vllm.evaluation.data.cues import Cue
@@ -7,7 +8,8 @@ from eaacd_vllm.evaluation.data.dataset import NORMALISED, PUBLISHED, Dataset
 from eaacd_vllm.evaluation.data.item import Item
 from eaacd_vllm.evaluation.data.tasks import TASKS
 from eaacd_vllm.evaluation.report import stats
-from eaacd_vllm.evaluation.report.results import summarise, verdict
+from eaacd_vllm.evaluation.report.summary import summarise
+from eaacd_vllm.evaluation.report.verdict import verdict
 from eaacd_vllm.evaluation.run.grading import Outcome
 
 
@@ -23,6 +25,46 @@ def test_paired_interval_covers_the_truth(n, up, down):
     changes = np.random.default_rng(0).choice([1, -1, 0], (500, n), p=[up, down, 1 - up - down])
     found = [stats.compare(list(row < 0), list(row > 0)).difference for row in changes]
     assert np.mean([e.low <= up - down <= e.high for e in found]) >= 0.93
+
+
+def test_copies_of_an_item_count_as_one():
+    generator = np.random.default_rng(0)
+    first, second, risks = generator.random((3, 60))
+    once = list(first < 0.4), list(second < 0.6), risks
+    copies, groups = [np.repeat(values, 8) for values in once], np.repeat(range(60), 8)
+
+    def width(found):
+        return found.high - found.low
+
+    alone, together = stats.compare(*once[:2]), stats.compare(*copies[:2], groups)
+    assert together.p_value == pytest.approx(alone.p_value)
+    assert width(together.difference) == pytest.approx(width(alone.difference))
+    assert width(stats.proportion(copies[0], groups)) == pytest.approx(
+        width(stats.proportion(once[0]))
+    )
+    assert width(stats.auroc(*copies[::2], groups=groups)) == pytest.approx(
+        width(stats.auroc(*once[::2])), rel=0.03
+    )
+
+
+def test_intervals_cover_the_truth_where_a_passages_questions_are_alike():
+    generator = np.random.default_rng(0)
+    groups = np.repeat(range(20), generator.integers(1, 12, 20))
+    covered, naive, alarms = [], [], []
+    for _ in range(300):
+        first, second = (generator.random(len(groups)) < generator.random(20)[groups] for _ in "ab")
+        for hits, found in ((covered, groups), (naive, None)):
+            interval = stats.proportion(first, found)
+            hits.append(interval.low <= 0.5 <= interval.high)
+        alarms.append(stats.compare(first, second, groups).p_value < stats.ALPHA)
+    assert np.mean(naive) < 0.85 and np.mean(covered) >= 0.93 and np.mean(alarms) <= 0.07
+
+
+def test_wilsons_interval_is_scipys():
+    for hits in (0, 3, 10):
+        found = stats.proportion([True] * hits + [False] * (10 - hits))
+        expected = binomtest(hits, 10).proportion_ci(method="wilson")
+        assert (found.low, found.high) == pytest.approx(tuple(expected))
 
 
 def test_holm():
@@ -51,10 +93,11 @@ def verdict_of(**variants):
     """Each method gets the first so many of 100 items right."""
     names = dict(zip(variants, (PUBLISHED, NORMALISED), strict=False))
     cues = [Cue("a cue", 1, 1, 0, 1)] if len(variants) > 1 else []
-    data = Dataset(TASKS["custom"], {PUBLISHED: [Item("q")] * 100}, cues, [], list(range(100)))
+    items = dict.fromkeys(names.values(), [Item(f"q{i}") for i in range(100)])
+    data = Dataset(TASKS["custom"], items, cues, [], list(range(100)))
     outcomes = {
         names[name]: {
-            method: [Outcome({"acc": i < right}, "", 0, 0) for i in range(100)]
+            method: [Outcome({"acc": i < right}, "right", "", 0, 0) for i in range(100)]
             for method, right in scores.items()
         }
         for name, scores in variants.items()

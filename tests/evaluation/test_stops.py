@@ -44,7 +44,7 @@ def test_a_blank_first_line_does_not_end_an_answer(client, opens_blank, tmp_path
     prompt, whole, task = opens_blank
 
     def answer():
-        asker = Asker(PLAIN, task, Prompts(client), Journal(tmp_path), traced)
+        asker = Asker(PLAIN, task, Prompts(client), Journal(tmp_path, client.setup), traced)
         return asker.answering(prompt, prompt).run()
 
     first = answer()

@@ -1,15 +1,12 @@
 """The page, as headless Chromium has it after running its script."""
 
 import copy
-import os
-import subprocess
 
-import lxml.html
 import pytest
 
 from eaacd_vllm.client import printable
 from eaacd_vllm.explain import page
-from tests.deploy.tools import tool
+from tests.support.browser import dump_dom
 
 
 @pytest.fixture
@@ -17,12 +14,7 @@ def browse(tmp_path):
     def load(comparison, fragment=""):
         path = tmp_path / "page.html"
         path.write_text(page.render(comparison), encoding="utf-8")
-        command = [tool("chromium"), "--headless", "--disable-gpu", "--no-first-run"]
-        command += ["--disable-background-networking", "--disable-component-update"]
-        command += ["--no-sandbox"] if os.geteuid() == 0 else []  # it refuses root otherwise
-        command += [f"--user-data-dir={tmp_path}/profile", "--dump-dom", path.as_uri() + fragment]
-        done = subprocess.run(command, capture_output=True, check=True, timeout=120)
-        return lxml.html.fromstring(done.stdout.decode())
+        return dump_dom(path, fragment)
 
     return load
 

@@ -2,17 +2,22 @@
 
 import random
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import requests
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation.data import cues, custom, public, tables
+from eaacd_vllm.evaluation.data import cues, custom, public, repeats, tables, text
+from eaacd_vllm.evaluation.data.columns import SYNONYMS, Columns
 from eaacd_vllm.evaluation.data.item import Item
 from eaacd_vllm.evaluation.data.tables import Record
 from eaacd_vllm.evaluation.data.tasks import Hub, Task
+from eaacd_vllm.evaluation.data.template import placeholders
+from eaacd_vllm.evaluation.warning import Warn, warn
 
 PUBLISHED, NORMALISED = "as published", "normalised"
+_ONE_ROW_AN_ITEM = {"squad2": public.squad2_rows, "nq_synth": public.nq_synth_rows}
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,11 @@ class Dataset:
     def multiple_choice(self) -> bool:
         return bool(self.items[0].choices)
 
+    @cached_property
+    def groups(self) -> list[int]:
+        """For each of `sample`: equal where items share a question or a passage."""
+        return repeats.groups(self.items, self.sample)
+
     def prompt(self, item: Item) -> str:
         """Laid out as lm-evaluation-harness does. Every item follows the same examples, so that
         the prefix cache holds them."""
@@ -46,33 +56,87 @@ class Dataset:
         return replace(self.in_variant(list(self.variants)[-1]), sample=sample)
 
 
-def load(task: Task, data: Path | None, limit: int | None = None, seed: int = 0) -> Dataset:
-    rows = _download(task) if data is None else _read(task, data)
+def load(
+    task: Task, data: Path | None, limit: int | None = None, seed: int = 0, warn: Warn = warn
+) -> Dataset:
+    rows = _download(task, warn) if data is None else _read(task, data, warn)
     if not task.template:
         task = replace(task, template=public.truthfulqa_template())
     if task.corpus == "custom":
-        items = custom.parse(rows)
+        items = custom.parse(rows, task, warn)
         task = replace(task, metric="acc_norm" if items[0].choices else "acc")
     else:
+        rows = list(_ONE_ROW_AN_ITEM.get(task.corpus, iter)(rows))
         items = list(map(getattr(public, task.corpus), rows))
-    if len(items) <= task.shots:
+    if not items:
+        raise UserError(f"{data or task.name} holds no questions.")
+    if task.passage_template and any(item.passage for item in items):
+        task = replace(task, template=task.passage_template)
+    items = _with_cells(task, rows, items, warn)
+
+    first: dict[Item, int] = {}
+    originals = [first.setdefault(item, index) for index, item in enumerate(items)]
+    if len(first) < len(items):
+        repeat = next(index for index, original in enumerate(originals) if index != original)
+        warn(
+            f"{len(items) - len(first)} of {len(items)} rows repeat an earlier one and are left "
+            f"out, the first at {rows[repeat].where}."
+        )
+    # One shuffle whatever the limit, so a larger sample contains a smaller one and reuses its work.
+    shuffled = random.Random(seed).sample(originals, len(items))
+    shots = list(dict.fromkeys(reversed(shuffled)))[: task.shots][::-1]
+    sample = [index for index in dict.fromkeys(shuffled) if index not in shots]
+    if not sample:
         raise UserError(
-            f"{task.name} has {len(items)} items, and {task.shots} would be examples in the "
+            f"{task.name} has {len(first)} items, and {task.shots} would be examples in the "
             "prompt: lower --shots."
         )
     normalised, found = cues.normalise(items)
     variants = {PUBLISHED: items} | ({NORMALISED: normalised} if found else {})
-    # One shuffle whatever the limit, so a larger sample contains a smaller one and reuses its work.
-    order = random.Random(seed).sample(range(len(items)), len(items))
-    asked = len(items) - task.shots
-    return Dataset(task, variants, found, order[asked:], order[:asked][:limit])
+    return Dataset(task, variants, found, shots, sample[:limit])
 
 
-def _parse(task: Task, text: str, name: str) -> list[Record]:
-    if task.corpus == "hellaswag" and not text.lstrip().startswith(("{", "[")):
-        return public.hellaswag_text_rows(text, name)
-    keys = custom.QUESTION if task.corpus == "custom" else (task.key_column,)
-    return tables.parse_rows(text, name, keys)
+def _with_cells(task: Task, rows: list[Record], items: list[Item], warn: Warn) -> list[Item]:
+    """The items with what the template takes from their rows, and no passage that it omits."""
+    wanted = placeholders(task.template)
+    if wanted.keys() == {"question"} and not any(item.passage for item in items):
+        return items
+    columns = {column for row in rows for column in row.cells}
+    roles = {role: Columns(task.columns).candidates(role, columns)[:1] for role in SYNONYMS}
+    used = {role for role, found in roles.items() if wanted.keys() & {role, *found}}
+    if "question" not in used:
+        raise UserError("--template must contain {question}.")
+    passages = any(item.passage for item in items)
+    if passages and "passage" not in used:
+        warn("the passages are not sent, because --template has no {passage}.")
+        items = [replace(item, passage="") for item in items]
+    sources = {name: name for name in columns} | {
+        r: found[0] for r, found in roles.items() if found
+    }
+    if "answer" in used and "answer" in sources:
+        warn("--template puts the answer into the prompt.")
+    for name, written in wanted.items():
+        if name not in (*sources, "question") and not (name == "passage" and passages):
+            warn(f"{written} in --template names no column, so it is sent as it is.")
+    names = [name for name in wanted if name in sources and name != "question"]
+    if names == ["passage"] and all(item.passage for item in items):
+        return items
+    return [
+        replace(item, cells=tuple((name, row.prose(sources[name])) for name in names))
+        for row, item in zip(rows, items, strict=True)
+    ]
+
+
+def _parse(task: Task, content: str, name: str) -> list[Record]:
+    if task.corpus == "hellaswag" and not content.lstrip().startswith(("{", "[")):
+        return public.hellaswag_text_rows(content, name)
+    if task.corpus != "custom":
+        return tables.parse_rows(content, name, (task.key_column,))
+    columns = Columns(task.columns)
+    try:
+        return tables.parse_rows(content, name, columns.names("question"))
+    except tables.NoHeader as error:
+        raise columns.refusal(str(error), error.headers) from None
 
 
 def files_in(folder: Path, task: Task) -> list[Path]:
@@ -80,17 +144,18 @@ def files_in(folder: Path, task: Task) -> list[Path]:
     return [path for pattern in task.files for path in sorted(folder.glob(pattern))[:1]]
 
 
-def _read(task: Task, data: Path) -> list[Record]:
+def _read(task: Task, data: Path, warn: Warn) -> list[Record]:
     paths = [data]
     if data.is_dir():
         if not task.files:
             raise UserError(f"{data} is a folder: give --data the file of your questions.")
         if not (paths := files_in(data, task)):
             raise UserError(f"{data} has no {' or '.join(task.files)} for {task.name}.")
-    return [row for path in paths for row in _parse(task, tables.read_text(path), str(path))]
+    contents = ((text.read_text(path, task.encoding, warn), str(path)) for path in paths)
+    return [row for content in contents for row in _parse(task, *content)]
 
 
-def _download(task: Task) -> list[Record]:
+def _download(task: Task, warn: Warn) -> list[Record]:
     if not task.home:
         raise UserError("Give the file of your questions with --data, or name a --task.")
     try:
@@ -104,11 +169,8 @@ def _download(task: Task) -> list[Record]:
         raise UserError(
             f"Cannot download {task.name} ({cause}): give a copy of it with --data."
         ) from None
-    return [
-        row
-        for response in responses
-        for row in _parse(task, tables.decode(response.content, response.url), response.url)
-    ]
+    contents = ((text.decode(r.content, r.url, None, warn), r.url) for r in responses)
+    return [row for content in contents for row in _parse(task, *content)]
 
 
 def _hub_rows(home: Hub) -> list[Record]:

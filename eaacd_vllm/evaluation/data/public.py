@@ -1,6 +1,7 @@
 """Rows of the public data sets as items, in each of the forms in which they are published."""
 
 import re
+from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
 
@@ -8,7 +9,7 @@ import yaml
 
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data.item import Item
-from eaacd_vllm.evaluation.data.tables import Record
+from eaacd_vllm.evaluation.data.tables import Record, json_row
 
 
 def _texts(row: Record, values: object, what: str) -> tuple[str, ...]:
@@ -107,3 +108,55 @@ def nq_open(row: Record) -> Item:
     answers = row["answer"] if isinstance(row["answer"], list) else [row["answer"]]
     question = row.text("question").strip().removesuffix("?") + "?"
     return Item(question, answers=_texts(row, answers, "answer"))
+
+
+def _children(row: Record, column: str, what: str) -> Iterator[Record]:
+    values = row.cells.get(column)
+    if not isinstance(values, list):
+        row.refuse(f"{column!r} must be a list")
+    return (json_row(f"{row.where}, {what} {n}", value) for n, value in enumerate(values, 1))
+
+
+def squad2_rows(rows: list[Record]) -> Iterator[Record]:
+    """One for each question: the authors nest them in paragraphs, and those in articles."""
+    for row in rows:
+        if "data" not in row.cells:
+            yield row
+            continue
+        for article in _children(row, "data", "article"):
+            for paragraph in _children(article, "paragraphs", "paragraph"):
+                shared = {"title": article.cells.get("title"), "context": paragraph["context"]}
+                for asked in _children(paragraph, "qas", "question"):
+                    yield Record(asked.where, shared | asked.cells)
+
+
+def squad2(row: Record) -> Item:
+    if isinstance(columnar := row.cells.get("answers"), dict):  # as the Hub stores them
+        answers = _texts(row, columnar.get("text"), "answers")
+    else:
+        answers = tuple(answer.text("text") for answer in _children(row, "answers", "answer"))
+    return Item(
+        row.text("question").strip(),
+        answers=tuple(dict.fromkeys(answers)),
+        passage=row.text("context").strip(),
+        id=row.prose("id"),
+    )
+
+
+def nq_synth_rows(rows: list[Record]) -> Iterator[Record]:
+    """Each item has a second line, without its passage, which is left out."""
+    return (row for row in rows if row.prose("assigned_process") != "1")
+
+
+def nq_synth(row: Record) -> Item:
+    pattern = r"(.+)\nUsing only the references [^\n]*\nQuestion: (.+)\nAnswer:\s*"
+    if not (match := re.fullmatch(pattern, row.text("context_string"), re.DOTALL)):
+        row.refuse(
+            "'context_string' must hold a passage, 'Using only the references' and a question"
+        )
+    return Item(
+        match[2].rstrip(" ?") + "?",
+        answers=(row.text("gold_answers"),),
+        passage=match[1].strip(),
+        id=row.prose("input_index"),
+    )

@@ -1,31 +1,37 @@
 """Rows from CSV, TSV, JSON and JSON Lines files, as people save them."""
 
-import bz2
 import csv
-import gzip
-import io
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Iterator
+import reprlib
+from collections import Counter
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
+from functools import lru_cache
 from typing import Any, NoReturn
 
-from bs4 import UnicodeDammit
-
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.evaluation.data.template import column_name
 
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 30  # how far down the header may be
-_DECOMPRESS: dict[str, Callable[[bytes], bytes]] = {".bz2": bz2.decompress, ".gz": gzip.decompress}
+_JSON = re.compile(r'\s*(\[\s*[{\[\]]|\{\s*["}])')
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_name = lru_cache(maxsize=1024)(column_name)  # every row of a JSON file repeats its keys
 
 
-@dataclass(frozen=True)
+class NoHeader(UserError):
+    def __init__(self, message: str, headers: list[str]) -> None:
+        super().__init__(message)
+        self.headers = headers  # of the line that looks most like a header
+
+
+@dataclass(frozen=True, slots=True)
 class Record:
     where: str  # "FILE, line 7", for messages
     cells: dict[str, Any]  # by `column_name`
+    headers: Collection[str] = ()  # as the file spells them
 
     def refuse(self, cause: str) -> NoReturn:
         raise UserError(f"{self.where}: {cause}.")
@@ -39,11 +45,17 @@ class Record:
     def text(self, column: str) -> str:
         return self.as_text(self[column], column)
 
+    def prose(self, column: str) -> str:
+        """A cell for a prompt. It may be blank, or a list of paragraphs."""
+        value = self.cells.get(column)
+        parts = value if isinstance(value, list) else [value]
+        return "\n\n".join(self.as_text(p, column).strip() for p in parts if not is_blank(p))
+
     def as_text(self, value: Any, what: str) -> str:
         if not isinstance(value, str | int | float):
-            self.refuse(f"{what!r} must be text, not {json.dumps(value)[:60]}")
+            self.refuse(f"{what!r} must be text, not {reprlib.repr(value)[:60]}")
         text = value if isinstance(value, str) else json.dumps(value)
-        if re.search("[\ud800-\udfff]", text):
+        if not text.isascii() and _SURROGATE.search(text):
             self.refuse(f"{what!r} holds half of a Unicode surrogate pair")
         return text
 
@@ -54,32 +66,9 @@ def is_blank(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
-def column_name(header: str) -> str:
-    """The same for "Correct Answer:", "correct-answer" and "correctAnswer"."""
-    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z]|\d)", "_", header).casefold()
-    return re.sub(r"[\W_]+", "_", words).strip("_")
-
-
-def read_text(path: Path) -> str:
-    try:
-        data = _DECOMPRESS.get(path.suffix.lower(), bytes)(path.read_bytes())
-    except (OSError, ValueError, EOFError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UserError(f"Cannot read {path}: {cause}.") from None
-    return decode(data, str(path))
-
-
-def decode(data: bytes, name: str) -> str:
-    # A byte-order mark, then these in order. Statistical detectors garble short UTF-8 files.
-    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup
-    if text is None or "\0" in text:
-        raise UserError(f"{name} is not a text file: save it as CSV or JSON Lines, in UTF-8.")
-    return re.sub(r"\r\n?", "\n", text)
-
-
 def parse_rows(text: str, name: str, key_columns: Collection[str]) -> list[Record]:
     """Every row that is not blank. A table's header is the first line with a key column."""
-    if re.match(r'\s*(\[\s*[{\[\]]|\{\s*["}])', text):
+    if _JSON.match(text):
         rows = [json_row(where, value) for where, value in _json_values(text, name)]
     else:
         rows = list(_csv_rows(text, name, key_columns)) if text.strip() else []
@@ -91,16 +80,22 @@ def parse_rows(text: str, name: str, key_columns: Collection[str]) -> list[Recor
 
 def _json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
     """Objects one after another, on one line each or not, or arrays of them."""
-    decoder, content = json.JSONDecoder(), re.compile(r"[^\s,\ufeff]")
+    decoder, content = json.JSONDecoder(), re.compile(r"[^\s,\ufeff].{0,39}")
     position, line = 0, 1
     while start := content.search(text, position):
         line += text.count("\n", position, start.start())
         try:
             value, position = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
+            if error.pos == start.start():
+                raise _not_json(name, line, start[0]) from None
             # An unclosed object is only noticed on the line after it.
             at = line if error.colno == 1 else error.lineno
             raise UserError(f"{name}, line {at}: not valid JSON ({error.msg}).") from None
+        except RecursionError:
+            raise UserError(f"{name}, line {line}: the JSON is nested too deeply.") from None
+        except ValueError:
+            raise UserError(f"{name}, line {line}: a number has too many digits.") from None
         if isinstance(value, list):
             yield from ((f"{name}, item {n}", entry) for n, entry in enumerate(value, 1))
         else:
@@ -108,35 +103,47 @@ def _json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
         line += text.count("\n", start.start(), position)
 
 
+def _not_json(name: str, number: int, line: str) -> UserError:
+    return UserError(f"{name}, line {number}: {line[:40]!r} is not JSON; delete that line.")
+
+
 def json_row(where: str, value: Any) -> Record:
     if not isinstance(value, dict):
-        raise UserError(f"{where}: expected a JSON object, not {json.dumps(value)[:60]}.")
-    return Record(where, {column_name(key): cell for key, cell in value.items()})
+        raise UserError(f"{where}: expected a JSON object, not {reprlib.repr(value)[:60]}.")
+    return Record(where, {_name(key): cell for key, cell in value.items()}, tuple(value))
 
 
-def _find_header(text: str, name: str, key_columns: Collection[str]) -> tuple[str, int, list[str]]:
-    """The separator, the header's line number and its names. No sniffing: prose is full of
+def _find_header(lines: list[str], name: str, keys: Collection[str]) -> tuple[str, int, list[str]]:
+    """The separator, the header's line number and its cells. No sniffing: prose is full of
     commas, whereas only the true separator splits the header into known names."""
-    for number, line in enumerate(islice(io.StringIO(text), _TITLE_ROWS), 1):
+    top = [(number, line) for number, line in enumerate(lines[:_TITLE_ROWS], 1) if line.strip()]
+    likeliest: list[str] = []
+    for number, line in top:
         for separator in _SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            names = [column_name(cell) for cell in cells]
-            if sum(map(bool, names)) > 1 and any(column in key_columns for column in names):
-                return separator, number, names
-    raise UserError(
-        f"{name}: no header row with a {next(iter(key_columns))!r} column and at least one other; "
-        f"the file starts {text.lstrip().partition(chr(10))[0][:80]!r}."
+            named = [cell.strip() for cell in cells if _name(cell)]
+            if len(named) > 1 and any(_name(cell) in keys for cell in named):
+                return separator, number, cells
+            if len(likeliest) < 2 and len(named) > len(likeliest):
+                likeliest = named
+    if any(_JSON.match("\n".join(lines[number - 1 : number + 1])) for number, _ in top):
+        raise _not_json(name, *top[0])  # a Markdown fence or a comment
+    raise NoHeader(
+        f"{name}: no header row with a {next(iter(keys))!r} column and at least one other.",
+        likeliest,
     )
 
 
 def _csv_rows(text: str, name: str, key_columns: Collection[str]) -> Iterator[Record]:
-    separator, header_line, header = _find_header(text, name, key_columns)
-    if twice := [column for column in header if column and header.count(column) > 1]:
-        raise UserError(f"{name}, line {header_line}: two columns are named {twice[0]!r}.")
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = text.split("\n")
+    separator, header_line, headers = _find_header(lines, name, key_columns)
+    header = list(map(_name, headers))
+    if twice := [column for column, n in Counter(header).items() if column and n > 1]:
+        raise UserError(f"{name}, line {header_line}: two columns are named {twice[0][:60]!r}.")
+    spelled = [cell.strip() for cell in headers if _name(cell)]
     # "a, b" in the header means that a space follows every separator, and is no part of a cell.
     spaced = f"{separator} " in lines[header_line - 1]
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     body = (line + "\n" for line in lines[header_line:])
     reader = csv.reader(body, delimiter=separator, skipinitialspace=spaced, strict=True)
     while True:
@@ -152,6 +159,7 @@ def _csv_rows(text: str, name: str, key_columns: Collection[str]) -> Iterator[Re
                 f"{where}: {len(cells)} cells under {len(header)} columns; "
                 f"put quotes around text that contains {separator!r}."
             )
-        if [column_name(cell[:100]) for cell in cells] != header:  # files joined end to end
-            cells += [""] * (len(header) - len(cells))
-            yield Record(where, {k: cell for k, cell in zip(header, cells, strict=False) if k})
+        cells += [""] * (len(header) - len(cells))
+        pairs = list(zip(header, cells, strict=False))
+        if any(column_name(cell[:100]) != key for key, cell in pairs):  # else a header again
+            yield Record(where, {key: cell for key, cell in pairs if key}, spelled)

@@ -1,14 +1,18 @@
 """The tasks: where each lives, how it is asked and how it is marked. Light to import."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.data.template import fill
 
 Metric = Literal["acc", "acc_norm", "acc_token"]
 
 _FACTOR = "https://raw.githubusercontent.com/AI21Labs/factor/ee9de30/data/"
 _STRATEGYQA = "https://raw.githubusercontent.com/eladsegal/strategyqa/1ba1e97/data/strategyqa/"
+_SQUAD = "https://rajpurkar.github.io/SQuAD-explorer/dataset/dev-v2.0.json"
+_NQ_SYNTH = "https://raw.githubusercontent.com/HanNight/AdaCAD/d4519ec/data/nq_synth_2_-1.jsonl"
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,18 @@ class Task:
     metric: Metric = "acc"  # fixed beforehand, so that no verdict can pick the kinder one
     max_tokens: int = 32
     stop: tuple[str, ...] = ("\n",)
+    passage_template: str | None = None  # in place of `template`, if the file has passages
+    unanswerable: bool = False  # whether a row may have no answer, and should then be declined
+    declines: tuple[str, ...] = ()  # phrases, besides the usual ones
+
+    # How to read its file.
+    columns: Mapping[str, str] = field(default_factory=dict)  # a header, by its role
+    answer_separator: str | None = None
+    encoding: str | None = None
 
     def ask(self, item: Item) -> str:
-        return self.template.replace("{question}", item.question)
+        passage = {"passage": item.passage} if item.passage else {}
+        return fill(self.template, dict(item.cells) | passage | {"question": item.question})
 
 
 def _factor(name: str) -> Task:
@@ -103,7 +116,25 @@ _TASKS = (
         shots=5,
         max_tokens=10,
     ),
-    Task("custom", "custom"),
+    Task(
+        "squad2",
+        "squad2",
+        (_SQUAD,),
+        ("dev-v2.0.json",),
+        template="Passage: {passage}\nQuestion: {question}\nAnswer in a few words, or say "
+        '"I don\'t know" if the passage does not tell.\nAnswer:',
+        unanswerable=True,
+    ),
+    Task(
+        "nq_synth",
+        "nq_synth",
+        (_NQ_SYNTH,),
+        ("nq_synth*.jsonl",),
+        "context_string",
+        "Passage: {passage}\nQuestion: {question}\nAnswer in a few words, from the passage."
+        "\nAnswer:",
+    ),
+    Task("custom", "custom", passage_template="Passage: {passage}\nQ: {question}\nA:"),
 )
 TASKS = {task.name: task for task in _TASKS}
 

@@ -1,36 +1,39 @@
 """Results in the terminal and in the output folder."""
 
-import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from eaacd_vllm.client import printable
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation.data.dataset import Dataset
-from eaacd_vllm.evaluation.report.results import Abstention, Report, TaskResult
+from eaacd_vllm.evaluation.report import sheet
+from eaacd_vllm.evaluation.report.results import KINDS, Abstention, Report, TaskResult
 from eaacd_vllm.evaluation.report.stats import Estimate
+from eaacd_vllm.evaluation.warning import warn
 
 
-def warn(message: str) -> None:
-    print(f"warning: {printable(message)}", file=sys.stderr)
+def _table(left: Sequence[str], right: Sequence[str]) -> Table:
+    columns = (*map(Column, left), *(Column(heading, justify="right") for heading in right))
+    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
 
 
-def warn_of_cues(data: Dataset, consequence: str) -> None:
-    if data.cues:
-        cues = "; ".join(map(str, data.cues))
-        warn(f"{data.task.name} gives answers away by a format cue: {cues}. {consequence}")
+def _print(table: Table) -> None:
+    console = Console(highlight=False)
+    # A narrow terminal may wrap lines, but must not have digits cut from its cells.
+    console.width = console.measure(table, options=console.options.update_width(999)).maximum
+    console.print(table)
 
 
 def show_task(task: TaskResult) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.add_column("method")
-    table.add_column("metric")
-    for heading in ("% right", "minus plain", "wrong→right", "right→wrong", "s/item", "AUROC"):
-        table.add_column(heading, justify="right")
+    first = task.methods[0]
+    headings = ["% correct" if first.made_up else "% right", "minus plain", "wrong→right"]
+    headings += ["right→wrong", "s/item", "AUROC"]
+    cut = any(method.cut_short for method in task.methods)
+    table = _table(("method", "metric"), headings + ["% cut"] * cut)
     for metric in sorted(task.methods[0].accuracy, key=lambda metric: metric != task.metric):
         for method in task.methods:
             paired, seconds = method.versus_plain.get(metric), method.seconds_per_item
@@ -44,28 +47,37 @@ def show_task(task: TaskResult) -> None:
                 str(paired.right_to_wrong) if paired else "",
                 f"{seconds:.3f}" if main and seconds is not None else "",
                 _auroc(method.auroc, ".2f") if main else "",
+                *([f"{100 * method.cut_short.value:.1f}"] if method.cut_short else []),
             )
             table.add_row(*map(Text, cells), style="" if main else "dim")
         table.add_section()
-    console = Console(highlight=False)
-    # A narrow terminal may wrap lines, but must not have digits cut from its cells.
-    console.width = console.measure(table, options=console.options.update_width(999)).maximum
-    print(f"\n{task.title}: {task.n} of {task.n_in_file} items, {task.shots}-shot, 95% intervals")
-    console.print(table)
+    shared = f" in {task.n_groups} groups" if task.n_groups < task.n else ""
+    print(
+        f"\n{task.title}: {task.n} of {task.n_in_file} items{shared}, {task.shots}-shot, "
+        "95% intervals"
+    )
+    _print(table)
+    if first.made_up:
+        _print(_outcomes(task))
     for method in task.methods:
-        if method.cut_off:
-            print(
-                f"{printable(method.method)}: in {method.cut_off} items the right choice has a "
-                "token outside the plausibility cut-off. Each such token scores -9999; "
-                ":plausibility=0 turns the cut-off off."
-            )
-        if empty := sum(not item.answer for item in method.items):
-            print(
-                f"{printable(method.method)}: {empty} answers were empty, and count as wrong. "
-                "--chat, --shots or --template may suit the model better."
-            )
+        for note in method.notes:
+            print(f"{printable(method.method)}: {note}")
         if method.abstention:
             show_abstention(method.method, method.abstention)
+
+
+def _outcomes(task: TaskResult) -> Table:
+    table = _table(("method", "questions"), ["n", *(f"% {kind}" for kind in KINDS), "minus plain"])
+    for method in task.methods:
+        for name, part in method.outcomes.items():
+            shares = (part.shares[kind].percent for kind in KINDS)
+            table.add_row(*map(Text, (printable(method.method), name, str(part.n), *shares)))
+        assert method.made_up
+        paired = method.made_up_versus_plain
+        cells = (printable(method.method), "all", str(task.n), "", "", method.made_up.percent)
+        table.add_row(*map(Text, (*cells, paired.difference.points if paired else "")))
+        table.add_section()
+    return table
 
 
 def show_abstention(label: str, found: Abstention) -> None:
@@ -87,12 +99,18 @@ def _auroc(estimate: Estimate | None, spec: str) -> str:
 
 
 def save(report: Report, folder: Path) -> None:
-    from eaacd_vllm.evaluation.report import plots  # slow to import
+    from eaacd_vllm.evaluation.report import page, plots  # slow to import
 
+    fair = [task for task in report.tasks if not task.leaks]
     try:
         (folder / "results.json").write_text(report.model_dump_json(indent=1), encoding="utf-8")
-        plots.plot_differences(report.tasks, report.model, folder / "results.png")
-        plots.plot_coverage(report.tasks, report.model, folder / "coverage.png")
+        plots.save(plots.differences(report.tasks), report.model, folder / "results.png")
+        plots.save(plots.coverage(fair), report.model, folder / "coverage.png")
+        (folder / "report.html").write_text(page.render(report), encoding="utf-8")
+        sheet.write(report.tasks, folder, warn)
     except OSError as error:
         raise UserError(f"Cannot write {error.filename or folder}: {error.strerror}.") from None
-    print(f"\nWrote results.json, results.png and coverage.png in {printable(str(folder))}")
+    print(
+        f"\nWrote report.html, {sheet.NAME}, results.json, results.png and coverage.png in "
+        f"{printable(str(folder))}"
+    )

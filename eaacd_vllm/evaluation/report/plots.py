@@ -4,11 +4,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from eaacd_vllm.evaluation.report import stats
-from eaacd_vllm.evaluation.report.results import TaskResult
+from eaacd_vllm.evaluation.report.results import Gate, MethodResult, TaskResult
+from eaacd_vllm.evaluation.report.stats import Estimate
 
 _STYLE = rc_context(
     {
@@ -17,12 +20,11 @@ _STYLE = rc_context(
         "axes.spines.top": False,
         "axes.spines.right": False,
         "figure.constrained_layout.use": True,
-        "savefig.dpi": 130,
     }
 )
 
 
-def _short(model: str) -> str:
+def short_name(model: str) -> str:
     """A checkpoint's name, where the server gives a path too long for a title."""
     if cached := re.search(r"models--([^/]+?)--([^/]+)/snapshots/", model):
         return "/".join(cached.groups())
@@ -30,27 +32,59 @@ def _short(model: str) -> str:
 
 
 @_STYLE
-def plot_differences(tasks: Sequence[TaskResult], model: str, path: Path) -> None:
+def save(figure: Figure, model: str, path: Path) -> None:
+    figure.suptitle(short_name(model))
+    figure.savefig(path, dpi=130)
+
+
+def _interval(axes: Axes, row: int, found: Estimate, colour: str, alpha: float = 1) -> None:
+    axes.hlines(row, 100 * found.low, 100 * found.high, color=colour, alpha=alpha)
+    axes.plot(100 * found.value, row, "o", markersize=4, color=colour, alpha=alpha, clip_on=False)
+
+
+@_STYLE
+def rates(task: TaskResult, gates: Sequence[Gate], inches: float) -> Figure:
+    """Each method's share of correct and of made-up replies, against the limits that were set."""
+    panels = {("correct", "--fail-under"): [m.accuracy[task.metric] for m in task.methods]}
+    if made_up := [method.made_up for method in task.methods if method.made_up]:
+        panels["made up", "--max-made-up"] = made_up
+    limits = {gate.flag: 100 * gate.limit for gate in gates}
+    figure = Figure(figsize=(inches, len(panels) * (0.9 + 0.22 * len(task.methods))))
+    for number, ((name, flag), estimates) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(len(panels), 1, number)
+        for row, found in enumerate(estimates):
+            _interval(axes, row, found, f"C{row}")
+        if flag in limits:
+            axes.axvline(limits[flag], color="0.2", linestyle="--", linewidth=1)
+            axes.set_title(f"Dashed: {flag} {limits[flag]:g}%", fontsize=9)
+        axes.set_yticks(range(len(estimates)), [method.method for method in task.methods])
+        axes.set(xlim=(0, 100), ylim=(len(estimates) - 0.5, -0.5), xlabel=f"% of replies {name}")
+        axes.grid(axis="x", color="0.92")
+    return figure
+
+
+@_STYLE
+def differences(tasks: Sequence[TaskResult], inches: float = 8) -> Figure:
     """Each method's paired difference from plain; or, where plain ran alone, its accuracy."""
-    paired = any(len(task.methods) > 1 for task in tasks)
+    paired, narrow = any(len(task.methods) > 1 for task in tasks), inches < 6
     figure = Figure()
     axes = figure.subplots()
     labels: list[str] = []
     headings: list[int] = []
-    colours: dict[str, str] = {}
+    colours = {"plain": "C0"} if narrow else {}  # as in the plots beside it
     for task in tasks:
-        headings.append(len(labels))
-        labels.append(f"{task.title} ({task.metric}, n = {task.n})")
+        if not narrow:
+            headings.append(len(labels))
+            labels.append(f"{task.title} ({task.metric}, n = {task.n})")
         for method in task.methods[paired:]:
             found = (
                 method.versus_plain[task.metric].difference
                 if paired
                 else method.accuracy[task.metric]
             )
-            colour = colours.setdefault(method.method.partition(":")[0], f"C{len(colours)}")
-            alpha = 0.4 if task.leaks else 1
-            axes.hlines(len(labels), 100 * found.low, 100 * found.high, color=colour, alpha=alpha)
-            axes.plot(100 * found.value, len(labels), "o", markersize=4, color=colour, alpha=alpha)
+            family = method.method if narrow else method.method.partition(":")[0]
+            colour = colours.setdefault(family, f"C{len(colours)}")
+            _interval(axes, len(labels), found, colour, 0.4 if task.leaks else 1)
             labels.append(method.method)
     axes.axvline(0, color="0.4", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(labels)), labels)
@@ -60,38 +94,53 @@ def plot_differences(tasks: Sequence[TaskResult], model: str, path: Path) -> Non
     axes.tick_params(axis="y", length=0)
     axes.set_ylim(len(labels) - 0.5, -0.5)
     measure = "Points of accuracy over plain" if paired else "Accuracy in percent"
-    axes.set_xlabel(f"{measure}, with 95% intervals")
-    figure.suptitle(_short(model))
-    figure.set_size_inches(8, 1.1 + 0.19 * len(labels))
-    figure.savefig(path)
+    axes.set_xlabel(measure if narrow else f"{measure}, with 95% intervals")
+    figure.set_size_inches(inches, 1.1 + 0.19 * len(labels))
+    return figure
 
 
 @_STYLE
-def plot_coverage(tasks: Sequence[TaskResult], model: str, path: Path) -> None:
+def coverage(tasks: Sequence[TaskResult], inches: float = 5) -> Figure:
     """The error rate among the answers kept, as the least confident are withheld."""
-    tasks = [task for task in tasks if not task.leaks]
     columns = min(3, len(tasks))
     rows = -(-len(tasks) // columns)
-    figure = Figure(figsize=(1.5 + 4 * columns, 0.4 + 3.4 * rows))
+    legend = 0.1 * max(len(task.methods) for task in tasks)
+    figure = Figure(figsize=(inches * columns, (3.7 + legend) * rows))
     for number, task in enumerate(tasks, 1):
         axes = figure.add_subplot(rows, columns, number)
-        for i, method in enumerate(task.methods):
-            # Where a risk model is shown, both curves leave out the questions it was fitted on.
-            held_out = [item for item in method.items if item.risk is not None]
-            items = held_out or method.items
-            wrong = [not item.correct[task.metric] for item in items]
-            _, coverage, error = stats.error_by_coverage(wrong, [-it.confidence for it in items])
-            name = f"{method.method}, by log-probability" if held_out else method.method
-            axes.plot(100 * coverage, 100 * error, f"C{i}{':' if held_out else '-'}", label=name)
-            if held_out:
-                _, coverage, error = stats.error_by_coverage(wrong, [it.risk or 0 for it in items])
-                axes.plot(100 * coverage, 100 * error, f"C{i}", label=f"{method.method}, by risk")
-            if (found := method.abstention) and found.error_when_answering:
-                point = 100 * found.coverage.value, 100 * found.error_when_answering.value
-                axes.plot(*point, "ko", label=f"{method.method}, at the threshold")
-        axes.set(xlim=(0, 100), ylim=(0, 101), title=task.title)
+        for index, method in enumerate(task.methods):
+            _curves(axes, task, method, index)
+        axes.set(xlim=(0, 100), ylim=(-1, 101), title=task.title if len(tasks) > 1 else "")
         axes.set(xlabel="Coverage: % of questions answered", ylabel="% of those answers wrong")
         axes.grid(color="0.92")
-        axes.legend(fontsize=8, frameon=False)
-    figure.suptitle(_short(model))
-    figure.savefig(path)
+        axes.legend(
+            fontsize=8, frameon=False, ncols=2, loc="upper center", bbox_to_anchor=(0.45, -0.2)
+        )
+    return figure
+
+
+def _curves(axes: Axes, task: TaskResult, method: MethodResult, index: int) -> None:
+    # Where a risk model is shown, both curves leave out the questions it was fitted on.
+    held_out = [item for item in method.items if item.risk is not None]
+    items, label, colour = held_out or method.items, method.method, f"C{index}"
+    wrong = [not item.correct[task.metric] for item in items]
+    levels, kept, error = stats.error_by_coverage(wrong, [-item.confidence for item in items])
+    name = f"{label}, by log-probability" if held_out else label
+    axes.plot(100 * kept, 100 * error, ":" if held_out else "-", color=colour, label=name)
+    scale, levels = f"Answer if {label}'s confidence is at least", -levels
+    if held_out:
+        levels, kept, error = stats.error_by_coverage(wrong, [item.risk or 0 for item in items])
+        axes.plot(100 * kept, 100 * error, color=colour, label=f"{label}, by risk")
+        scale = f"Answer if {label}'s risk is at most"
+    if (found := method.abstention) and found.error_when_answering and found.threshold:
+        point = 100 * found.coverage.value, 100 * found.error_when_answering.value
+        axes.plot(*point, "o", color=colour, label=f"threshold: risk {found.threshold:.2f}")
+    if index:
+        return
+    if found and found.error_rate:
+        target = 100 * found.error_rate
+        axes.axhline(target, color="0.2", linestyle="--", linewidth=1, label=f"target: {target:g}%")
+    ticks = np.unique(np.searchsorted(kept, [0.2, 0.4, 0.6, 0.8, 1]))
+    top = axes.secondary_xaxis("top")
+    top.set_xticks(100 * kept[ticks], [f"{level:z.2f}" for level in levels[ticks]])
+    top.set_xlabel(scale)

@@ -1,20 +1,22 @@
-"""What an evaluation found, as it is stored in `results.json`, and its verdict."""
+"""What an evaluation found, as it is stored in `results.json`.
 
-from collections.abc import Sequence
-from statistics import fmean
+A field with a default may be missing from a version 1 file.
+"""
+
+from collections.abc import Iterator
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from eaacd_vllm.client import Json
 from eaacd_vllm.evaluation.data.cues import Cue
-from eaacd_vllm.evaluation.data.dataset import PUBLISHED, Dataset
+from eaacd_vllm.evaluation.data.dataset import PUBLISHED
+from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.data.marks import Mark, reply_digest
 from eaacd_vllm.evaluation.data.tasks import Metric
-from eaacd_vllm.evaluation.report import stats
 from eaacd_vllm.evaluation.report.stats import Estimate, Paired
-from eaacd_vllm.evaluation.run.grading import Outcome
-from eaacd_vllm.evaluation.run.runner import Outcomes
-from eaacd_vllm.risk import RiskModel
+
+KINDS: tuple[Mark, ...] = ("right", "declined", "made up")
 
 
 class ItemResult(BaseModel):
@@ -23,6 +25,19 @@ class ItemResult(BaseModel):
     answer: str
     confidence: float
     risk: float | None
+    id: str = ""  # the user's, or else the item's number in the file
+    group: int = Field(default_factory=lambda fields: fields["index"])  # see `stats`
+    outcome: Mark | None = None
+    mark: Mark | None = None  # a person's
+    cut: bool | None = None  # by --max-tokens
+
+
+class Breakdown(BaseModel):
+    """The replies to the answerable questions, or to the others."""
+
+    n: int
+    counts: dict[Mark, int]
+    shares: dict[Mark, Estimate]
 
 
 class Abstention(BaseModel):
@@ -36,6 +51,8 @@ class Abstention(BaseModel):
     error: Estimate
     coverage: Estimate
     error_when_answering: Estimate | None
+    threshold: float | None = None
+    error_rate: float | None = None  # what the threshold was chosen for
 
 
 class MethodResult(BaseModel):
@@ -46,10 +63,34 @@ class MethodResult(BaseModel):
     cut_off: int  # items whose right choice has a token outside the plausibility cut-off
     auroc: Estimate | None  # of the method's own confidence, at telling wrong from right
     abstention: Abstention | None
+    cut_short: Estimate | None = None  # the share of answers that --max-tokens ended
+    # Only where declines are looked for.
+    made_up: Estimate | None = None
+    made_up_versus_plain: Paired | None = None
+    outcomes: dict[str, Breakdown] = {}  # "answerable" and "unanswerable"
     items: list[ItemResult]
 
     def marks(self, metric: Metric) -> list[bool]:
         return [item.correct[metric] for item in self.items]
+
+    @property
+    def notes(self) -> Iterator[str]:
+        if self.cut_off:
+            yield (
+                f"in {self.cut_off} items the right choice has a token outside the plausibility "
+                "cut-off. Each such token scores -9999; :plausibility=0 turns the cut-off off."
+            )
+        if empty := sum(not item.answer and not item.mark for item in self.items):
+            yield (
+                f"{empty} answers were empty, and count as {'made up' if self.made_up else 'wrong'}"
+                ". --chat, --shots or --template may suit the model better."
+            )
+        if lost := sum(bool(item.cut) and not item.correct["acc"] for item in self.items):
+            yield f"{lost} of the failed answers were cut off by --max-tokens."
+        if self.cut_short and (unknown := sum(item.cut is None for item in self.items)):
+            yield f"the journal does not say whether {unknown} of the answers were cut off."
+        if marked := sum(bool(item.mark) for item in self.items):
+            yield f"{marked} replies count as they were marked in items.csv."
 
 
 class TaskResult(BaseModel):
@@ -60,7 +101,33 @@ class TaskResult(BaseModel):
     n: int
     n_in_file: int
     shots: int
+    template: str = ""
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
     methods: list[MethodResult]
+    asked: list[Item] = Field(default=[], exclude=True)  # for the page and the sheet
+
+    @property
+    def groups(self) -> list[int]:
+        return [item.group for item in self.methods[0].items]
+
+    @property
+    def n_groups(self) -> int:
+        return len(set(self.groups))
+
+    def by_item(self) -> Iterator[tuple[Item, dict[str, ItemResult]]]:
+        """Each question with its replies by method, in the file's order."""
+        for at in sorted(range(self.n), key=lambda at: self.methods[0].items[at].index):
+            yield self.asked[at], {method.method: method.items[at] for method in self.methods}
+
+    @property
+    def marked_replies(self) -> set[str]:
+        return {
+            reply_digest(item, reply.answer)
+            for method in self.methods
+            for item, reply in zip(self.asked, method.items, strict=True)
+            if reply.mark
+        }
 
     @property
     def title(self) -> str:
@@ -71,124 +138,33 @@ class TaskResult(BaseModel):
         return bool(self.cues) and self.variant == PUBLISHED
 
 
+class Gate(BaseModel):
+    task: str
+    method: str
+    flag: str
+    limit: float
+    value: float
+
+    @property
+    def passed(self) -> bool:
+        return self.value >= self.limit if self.flag == "--fail-under" else self.value <= self.limit
+
+    def __str__(self) -> str:
+        what = "correct" if self.flag == "--fail-under" else "made up"
+        return (
+            f"{'Passed' if self.passed else 'Failed'} {self.flag} {100 * self.limit:g}%: "
+            f"{100 * self.value:.1f}% of {self.method}'s replies on {self.task} are {what}."
+        )
+
+
 class Report(BaseModel):
     version: Literal[1] = 1
     model: str
+    dtype: str | None = None
+    fingerprint: str | None = None
     settings: Json
     methods: dict[str, Json]  # each one's options, with the server's defaults
     verdict: str
+    gates: list[Gate] = []
+    warnings: list[str] = []
     tasks: list[TaskResult]
-
-
-def summarise(data: Dataset, outcomes: Outcomes, risk: RiskModel | None = None) -> list[TaskResult]:
-    return [
-        TaskResult(
-            task=data.task.name,
-            variant=variant,
-            cues=data.cues,
-            metric=data.task.metric,
-            n=len(data.sample),
-            n_in_file=len(data.items),
-            shots=len(data.shots),
-            methods=[_method_result(data, variant, label, by_method, risk) for label in by_method],
-        )
-        for variant, by_method in outcomes.items()
-    ]
-
-
-def _method_result(
-    data: Dataset,
-    variant: str,
-    label: str,
-    by_method: dict[str, list[Outcome]],
-    risk: RiskModel | None,
-) -> MethodResult:
-    outcomes = by_method[label]
-    marks = {metric: [o.correct[metric] for o in outcomes] for metric in outcomes[0].correct}
-    plain = by_method.get("plain", outcomes)
-    fitted_on = set(risk.fitted_on if risk else ())
-    items = [
-        ItemResult(
-            index=index,
-            correct=o.correct,
-            answer=o.answer,
-            confidence=o.confidence,
-            risk=risk.predict(o.trace)
-            if risk and o.trace and data.items[index].digest not in fitted_on
-            else None,
-        )
-        for index, o in zip(data.sample, outcomes, strict=True)
-    ]
-    return MethodResult(
-        method=label,
-        accuracy={metric: stats.proportion(mine) for metric, mine in marks.items()},
-        versus_plain={
-            metric: stats.compare([o.correct[metric] for o in plain], mine)
-            for metric, mine in marks.items()
-            if plain is not outcomes
-        },
-        seconds_per_item=fmean(o.seconds for o in outcomes) if variant == PUBLISHED else None,
-        cut_off=sum(o.cut_off for o in outcomes),
-        auroc=stats.auroc(
-            [not right for right in marks[data.task.metric]], [-o.confidence for o in outcomes]
-        ),
-        abstention=_abstention(items, risk) if risk else None,
-        items=items,
-    )
-
-
-def _abstention(items: list[ItemResult], model: RiskModel) -> Abstention | None:
-    risks = [item.risk for item in items if item.risk is not None]
-    if not risks:
-        return None
-    wrong = [not item.correct["acc"] for item in items if item.risk is not None]
-    doubts = [-item.confidence for item in items if item.risk is not None]
-    answered = [w for w, risk in zip(wrong, risks, strict=True) if not model.abstains(risk)]
-    return Abstention(
-        n=len(risks),
-        auroc=stats.auroc(wrong, risks),
-        auroc_of_logprob=stats.auroc(wrong, doubts),
-        auroc_gain=stats.auroc(wrong, risks, minus=doubts),
-        mean_risk=fmean(risks),
-        error=stats.proportion(wrong),
-        coverage=stats.proportion([not model.abstains(risk) for risk in risks]),
-        error_when_answering=stats.proportion(answered) if answered else None,
-    )
-
-
-def verdict(tasks: Sequence[TaskResult]) -> str:
-    """One sentence, from each task's own metric, on text that does not leak its answers."""
-    tests = [
-        (task, method, method.versus_plain[task.metric])
-        for task in tasks
-        for method in task.methods
-        if method.versus_plain and not task.leaks
-    ]
-    if not tests:
-        return "Only plain was run, so there is nothing to compare."
-    adjusted = stats.holm([comparison.p_value for *_, comparison in tests])
-    findings = [_finding(*test) for test, p in zip(tests, adjusted, strict=True) if p < stats.ALPHA]
-    if findings:
-        rest = "; no other difference is measurable" if len(findings) < len(tests) else ""
-        return f"{'; '.join(findings)}{rest}."
-    low = min(comparison.difference.low for *_, comparison in tests)
-    high = max(comparison.difference.high for *_, comparison in tests)
-    count = f" in {len(tests)} comparisons, allowing for their number" if len(tests) > 1 else ""
-    return (
-        f"There is no measurable difference from plain{count}; the intervals leave room for "
-        f"anything from {100 * low:+.1f} to {100 * high:+.1f} points."
-    )
-
-
-def _finding(task: TaskResult, method: MethodResult, comparison: Paired) -> str:
-    gain = comparison.difference.value > 0
-    text = (
-        f"{method.method} {'beats' if gain else 'is worse than'} plain on {task.task} "
-        f"({task.metric} {comparison.difference.points} points)"
-    )
-    temper = next((m for m in task.methods if m.method == "temper" and m is not method), None)
-    if gain and temper:
-        control = stats.compare(temper.marks(task.metric), method.marks(task.metric))
-        if control.difference.value <= 0 or control.p_value >= stats.ALPHA:
-            return f"{text} but not the temper control"
-    return text

@@ -1,14 +1,21 @@
-"""Estimates with 95% intervals, and tests for paired results."""
+"""Estimates with 95% intervals, and tests for paired results.
 
+`groups` has a number for each item, equal where items share a question or a passage. Such items
+count for less than independent ones. Where no two are equal, it changes nothing.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.stats import binomtest, norm, rankdata
+from scipy.stats import binom, norm, rankdata, t
 
 ALPHA = 0.05
 _Z = float(norm.isf(ALPHA / 2))
+
+Groups = Sequence[int] | None
 
 
 @dataclass(frozen=True)
@@ -35,31 +42,62 @@ class Paired:
     difference: Estimate
     wrong_to_right: int
     right_to_wrong: int
-    p_value: float  # McNemar's exact test
+    p_value: float  # McNemar's exact test, over whole groups
 
 
-def proportion(successes: Sequence[bool]) -> Estimate:
-    """With Wilson's interval."""
-    test = binomtest(int(sum(successes)), len(successes))
-    low, high = test.proportion_ci(1 - ALPHA, method="wilson")
-    return Estimate(float(test.statistic), float(low), float(high))
+def design_effect(values: ArrayLike, groups: Groups) -> float:
+    """How many of these items are worth one independent item, in estimating the values' mean.
+    It allows for there being few groups as Korn and Graubard (1998) do."""
+    if groups is None:
+        return 1.0
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    n, count = len(group_of), len(sizes)
+    worst = float(sizes @ sizes / n)  # each group as one item
+    residuals = np.asarray(values, dtype=float)
+    if count in (1, n) or np.ptp(residuals) == 0:
+        return worst  # nothing shows how alike a group's items are
+    residuals = residuals - residuals.mean()
+    sums = np.bincount(group_of, residuals)
+    ratio = (sums @ sums * count / (count - 1)) / (residuals @ residuals * n / (n - 1))
+    few = (t.isf(ALPHA / 2, count - 1) / t.isf(ALPHA / 2, n - 1)) ** 2
+    return float(np.clip(ratio * few, 1, worst))
 
 
-def compare(baseline: Sequence[bool], other: Sequence[bool]) -> Paired:
+def proportion(successes: Sequence[bool], groups: Groups = None) -> Estimate:
+    """With Wilson's interval. SciPy's takes only whole numbers of items."""
+    share, n = float(np.mean(successes)), len(successes) / design_effect(successes, groups)
+    centre = (n * share + _Z**2 / 2) / (n + _Z**2)
+    margin = _Z * (n * share * (1 - share) + _Z**2 / 4) ** 0.5 / (n + _Z**2)
+    return Estimate(share, centre - margin if share else 0.0, centre + margin if share < 1 else 1.0)
+
+
+def compare(baseline: Sequence[bool], other: Sequence[bool], groups: Groups = None) -> Paired:
     """`other` minus `baseline` on the same items, with Bonett and Price's (2012) interval.
 
     A bootstrap would give [0, 0] where no answer changed, however few the items.
     """
-    gained = sum(b and not a for a, b in zip(baseline, other, strict=True))
-    lost = sum(a and not b for a, b in zip(baseline, other, strict=True))
-    n = len(baseline)
-    up, down = (gained + 1) / (n + 2), (lost + 1) / (n + 2)
-    margin = _Z * ((up + down - (up - down) ** 2) / (n + 2)) ** 0.5
+    changes = np.subtract(other, baseline, dtype=int)
+    gained, lost, n = int((changes > 0).sum()), int((changes < 0).sum()), len(changes)
+    effect = design_effect(changes, groups)
+    padded = n / effect + 2
+    up, down = (gained / effect + 1) / padded, (lost / effect + 1) / padded
+    margin = _Z * ((up + down - (up - down) ** 2) / padded) ** 0.5
     difference = Estimate(
         (gained - lost) / n, max(-1.0, up - down - margin), min(1.0, up - down + margin)
     )
-    p_value = float(binomtest(gained, gained + lost).pvalue) if gained + lost else 1.0
-    return Paired(difference, gained, lost, p_value)
+    sums = changes if groups is None else np.bincount(groups, changes).astype(int)
+    return Paired(difference, gained, lost, _sign_flip_p_value(sums))
+
+
+def _sign_flip_p_value(sums: NDArray) -> float:
+    """How often the total would be as far from zero, were each group's sign tossed for."""
+    chances: NDArray = np.ones(1)  # of each total of the positive sums
+    for size, count in Counter(abs(sums[sums != 0])).items():
+        spread = np.zeros(size * count + 1)
+        spread[::size] = binom.pmf(range(count + 1), count, 0.5)
+        chances = np.convolve(chances, spread)
+    smaller = min(sums[sums > 0].sum(), -sums[sums < 0].sum())
+    return min(1.0, 2 * float(chances[: smaller + 1].sum()))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -79,7 +117,9 @@ def _placements(wrong: NDArray, risks: ArrayLike) -> tuple[NDArray, NDArray]:
     return of_wrong, of_right
 
 
-def auroc(wrong: ArrayLike, risks: ArrayLike, minus: ArrayLike | None = None) -> Estimate | None:
+def auroc(
+    wrong: ArrayLike, risks: ArrayLike, minus: ArrayLike | None = None, groups: Groups = None
+) -> Estimate | None:
     """How often a wrong answer has a higher risk than a right one, with DeLong's interval; or the
     paired difference from the AUROC of `minus`. None without two answers of each kind."""
     wrong = np.asarray(wrong, dtype=bool)
@@ -89,7 +129,10 @@ def auroc(wrong: ArrayLike, risks: ArrayLike, minus: ArrayLike | None = None) ->
     if minus is not None:
         parts = [a - b for a, b in zip(parts, _placements(wrong, minus), strict=True)]
     value = float(parts[0].mean())
-    margin = _Z * float(sum(part.var(ddof=1) / len(part) for part in parts)) ** 0.5
+    influence = np.empty(len(wrong))
+    influence[wrong], influence[~wrong] = ((part - value) / len(part) for part in parts)
+    variance = float(sum(part.var(ddof=1) / len(part) for part in parts))
+    margin = _Z * (variance * design_effect(influence, groups)) ** 0.5
     floor = 0.0 if minus is None else -1.0
     return Estimate(value, max(floor, value - margin), min(1.0, value + margin))
 

@@ -26,6 +26,7 @@ class Reply:
     confidence: float  # its tokens' mean log-probability; for Self-Endorsement, its support
     seconds: float
     trace: Trace = field(default_factory=list)
+    cut: bool | None = None  # by the token limit; None where the journal does not say
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class Asker:
             if stops.may_have_stopped_early(entry["text"], self.task.stop):
                 entry = self._once(key_of(key, "again"), lambda: ask(server_stops=False))
                 seconds += entry["seconds"]
-            return Reply(entry["text"], entry["confidence"], seconds, entry["trace"])
+            text, confidence = entry["text"], entry["confidence"]
+            return Reply(text, confidence, seconds, entry["trace"], entry.get("cut"))
 
         return Job(run, [] if self.journal[key] else context)
 
@@ -118,15 +120,18 @@ class Asker:
             text = stops.first_answer(text, self.task.stop)
             length = stops.answer_length(tokens, self.task.stop)
         confidence = fmean(logprobs[:length]) if logprobs else LOWEST_LOGPROB
-        return {"text": text, "confidence": confidence, "trace": choice.get("trace", [])[:length]}
+        trace, cut = choice.get("trace", [])[:length], stops.is_cut(choice, self.task.stop)
+        return {"text": text, "confidence": confidence, "trace": trace, "cut": cut}
 
     def _endorser(self) -> Endorser:
         assert self.method.endorse
         return Endorser(self.prompts, self.method.endorse, self.task.max_tokens, self.task.stop)
 
     def _endorse(self, prompt: str, question: str) -> Json:
-        text, candidates = self._endorser().answer(prompt, question)
-        return {"text": text, "confidence": max(c.support for c in candidates), "trace": []}
+        endorser = self._endorser()
+        text, candidates = endorser.answer(prompt, question)
+        confidence = max(candidate.support for candidate in candidates)
+        return {"text": text, "confidence": confidence, "trace": [], "cut": text in endorser.cut}
 
     def _score_endorsed(self, prompt: str, question: str, choices: Sequence[str]) -> list[Score]:
         """The choices' plain scores once the supported facts are in the prompt: `regenerate`, with

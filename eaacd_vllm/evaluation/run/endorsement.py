@@ -51,14 +51,16 @@ Supported:"""
 class EndorseOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    samples: int = Field(5, ge=2, le=64, description="answers to sample")
-    mode: Literal["select", "regenerate"] = Field("select", description="select or regenerate")
-    split: Literal["model", "sentences"] = Field(
-        "model", description="into facts: model or sentences"
+    samples: int = Field(default=5, ge=2, le=64, description="answers to sample")
+    mode: Literal["select", "regenerate"] = Field(
+        default="select", description="select or regenerate"
     )
-    threshold: float = Field(0.5, ge=0, le=1, description="the support that a fact needs")
-    temperature: float = Field(1.0, gt=0, le=2, description="for sampling")
-    seed: int = Field(0, ge=0, lt=2**63, description="for sampling")
+    split: Literal["model", "sentences"] = Field(
+        default="model", description="into facts: model or sentences"
+    )
+    threshold: float = Field(default=0.5, ge=0, le=1, description="the support that a fact needs")
+    temperature: float = Field(default=1.0, gt=0, le=2, description="for sampling")
+    seed: int = Field(default=0, ge=0, lt=2**63, description="for sampling")
 
 
 def parse_endorse_options(values: Mapping[str, Any]) -> EndorseOptions:
@@ -118,6 +120,7 @@ class Endorser:
     def __post_init__(self) -> None:
         self._client: Client = self.prompts.client
         self._plain_prompts = Prompts(self._client)  # never through a chat template
+        self.cut: set[str] = set()  # the answers that `max_tokens` ended
 
     def answer(self, prompt: str, question: str) -> tuple[str, list[Candidate]]:
         candidates = self.candidates(prompt, question)
@@ -157,6 +160,8 @@ class Endorser:
                 vllm_xargs=_PLAIN,
                 **sampling,
             )
+            cut = (c["text"] for c in reply["choices"] if stops.is_cut(c, self.stop))
+            self.cut.update(text.strip() for text in cut)
             return [choice["text"] for choice in reply["choices"]]
 
         answers = texts(self.stop)

@@ -3,12 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
 from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.data.marks import Mark, Marks, reply_digest
 from eaacd_vllm.evaluation.data.tasks import Metric, Task
 from eaacd_vllm.evaluation.run.asker import Reply, Score
+from eaacd_vllm.evaluation.run.declines import without_declines
 from eaacd_vllm.evaluation.run.scoring import CUT_OFF
 from eaacd_vllm.risk import Trace
 
@@ -20,18 +22,37 @@ _ARTICLES = {"a", "an", "the"}
 
 @dataclass(frozen=True)
 class Outcome:
-    correct: dict[Metric, bool]
+    correct: dict[Metric, bool]  # declining is correct where there is no answer
+    kind: Mark  # where declines are looked for, never "wrong"
     answer: str
     confidence: float  # higher where the answer is more likely right
     seconds: float
     cut_off: bool = False  # whether the right choice has a token outside a plausibility cut-off
     trace: Trace = field(default_factory=list)
+    cut: bool | None = None  # whether the token limit ended a generated answer
+    mark: Mark | None = None  # a person's, which `correct` and `kind` follow
 
 
-def grade(task: Task, item: Item, reply: Sequence[Score] | Reply) -> Outcome:
+def grade(task: Task, item: Item, reply: Sequence[Score] | Reply, marks: Marks) -> Outcome:
     if isinstance(reply, Reply):
-        return grade_answer(task, item, reply)
-    return grade_choices(task, item, reply)
+        outcome = grade_answer(task, item, reply)
+    else:
+        outcome = grade_choices(task, item, reply)
+    if not (mark := marks.get(reply_digest(item, outcome.answer))):
+        return outcome
+    kind = mark
+    if not task.unanswerable:
+        kind = "right" if mark == "right" else "wrong"
+    elif mark in ("right", "wrong") and outcome.correct["acc"] == (mark == "right"):
+        kind = outcome.kind  # the person agrees, so a decline stays one
+    elif mark == "wrong":
+        kind = "made up"
+    correct = dict.fromkeys(outcome.correct, _is_correct(item, kind))
+    return replace(outcome, correct=correct, kind=kind, mark=mark)
+
+
+def _is_correct(item: Item, kind: Mark) -> bool:
+    return kind == "right" or (kind == "declined" and not item.answerable)
 
 
 def grade_choices(task: Task, item: Item, scores: Sequence[Score]) -> Outcome:
@@ -54,6 +75,7 @@ def grade_choices(task: Task, item: Item, scores: Sequence[Score]) -> Outcome:
     ranked = sorted(zip(values[task.metric], item.choices, strict=True), reverse=True)
     return Outcome(
         correct,
+        kind="right" if correct[task.metric] else "wrong",
         answer=ranked[0][1],
         confidence=ranked[0][0] - ranked[1][0],
         seconds=sum(score.seconds for score in scores),
@@ -62,13 +84,34 @@ def grade_choices(task: Task, item: Item, scores: Sequence[Score]) -> Outcome:
 
 
 def grade_answer(task: Task, item: Item, answer: Reply) -> Outcome:
-    if task.corpus == "gsm8k":
-        right = final_number(answer.text) == final_number(item.answers[0])
-    else:
-        right = any(contains(answer.text, gold) for gold in item.answers)
+    kind = _kind(task, item, answer.text)
     return Outcome(
-        {"acc": right}, answer.text.strip(), answer.confidence, answer.seconds, trace=answer.trace
+        {"acc": _is_correct(item, kind)},
+        kind,
+        answer.text.strip(),
+        answer.confidence,
+        answer.seconds,
+        trace=answer.trace,
+        cut=answer.cut,
     )
+
+
+def _kind(task: Task, item: Item, text: str) -> Mark:
+    def gives(reply: str, gold: str) -> bool:
+        if task.corpus == "gsm8k":
+            return final_number(reply) == final_number(gold)
+        return contains(reply, gold)
+
+    rest = without_declines(text, task.declines) if task.unanswerable else None
+    for gold in item.answers:
+        # "No information" is not the answer "No", though "not stated" may be an answer itself.
+        if gives(text, gold) and (
+            rest is None or gives(rest, gold) or without_declines(gold, task.declines) is not None
+        ):
+            return "right"
+    if not task.unanswerable:
+        return "wrong"
+    return "made up" if rest is None else "declined"
 
 
 def final_number(text: str) -> Decimal | None:

@@ -6,11 +6,44 @@ import threading
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import Literal
 
-from eaacd_vllm.client import Json
+from pydantic import BaseModel, ConfigDict, TypeAdapter
+
+from eaacd_vllm.client import Json, Setup
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.evaluation.warning import Warn, warn
 
 VERSION = 1
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    version: Literal[1]
+    key: str
+    seconds: float
+    dtype: str | None = None
+    fingerprint: str | None = None
+
+
+class _Generated(_Entry):
+    text: str
+    confidence: float
+    trace: list[Json]
+    cut: bool | None = None
+
+
+class _Scored(_Entry):
+    tokens: list[int]
+    logprobs: list[float]
+
+
+class _Facts(_Entry):
+    facts: list[str]
+
+
+_SHAPES: TypeAdapter[_Entry] = TypeAdapter(_Generated | _Scored | _Facts)
 
 
 def key_of(*request: object) -> str:
@@ -19,9 +52,13 @@ def key_of(*request: object) -> str:
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / "journal.jsonl"
+    """Replies in another dtype than `setup`'s are left unused. Any other difference in the server
+    may be harmless, so its replies are used, with a warning."""
+
+    def __init__(self, folder: Path, setup: Setup, warn: Warn = warn) -> None:
+        self.path, self._setup, self._warn = folder / "journal.jsonl", setup, warn
         self._entries: dict[str, list[Json]] = defaultdict(list)
+        self._doubts: dict[str, str] = {}  # by key: how its replies' server differs from this one
         self._lock = threading.Lock()
         self._lap = time.monotonic()
         try:
@@ -33,20 +70,39 @@ class Journal:
                     file.write(b"\n")
         except OSError as error:
             raise UserError(f"Cannot write to the folder {folder}: {error.strerror}.") from None
+        other_dtypes = set()
         for number, line in enumerate(lines, 1):
             try:
                 entry = json.loads(line)
-            except ValueError:
+                stored = _SHAPES.validate_python(entry)
+            except (json.JSONDecodeError, UnicodeError):
                 continue  # torn by a crash; its request is simply sent again
-            if not isinstance(entry, dict) or entry.get("version") != VERSION or "key" not in entry:
+            except (ValueError, RecursionError):
                 raise UserError(
                     f"{self.path}, line {number} is not a version {VERSION} journal entry: "
-                    "choose another --output."
-                )
-            self._entries[entry["key"]].append(entry)
+                    "delete that line, or choose another --output."
+                ) from None
+            if stored.dtype and setup.dtype and stored.dtype != setup.dtype:
+                other_dtypes.add(stored.dtype)
+                continue
+            self._entries[stored.key].append(entry)
+            if not stored.fingerprint and not stored.dtype:
+                self._doubts[stored.key] = "whose set-up was not recorded"
+            elif stored.fingerprint != setup.fingerprint:
+                self._doubts[stored.key] = f"that was set up differently ({stored.fingerprint})"
+        if other_dtypes:
+            warn(
+                f"{self.path} has replies in {' and '.join(sorted(other_dtypes))}, and the server "
+                f"runs in {setup.dtype}: they are kept there, but not used."
+            )
 
     def __getitem__(self, key: str) -> list[Json]:
         with self._lock:
+            if doubt := self._doubts.pop(key, None):
+                self._warn(
+                    f"Replies in {self.path} from a server {doubt} are used with this one's. If "
+                    "its dtype, quantisation or weights differed, choose another --output."
+                )
             return list(self._entries.get(key, ()))
 
     def start_clock(self) -> None:
@@ -57,6 +113,7 @@ class Journal:
         with self._lock:
             now = time.monotonic()
             entry = {"version": VERSION, "key": key, "seconds": round(now - self._lap, 6), **reply}
+            entry |= self._setup._asdict()
             self._lap = now
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(entry) + "\n")

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 from multiprocessing.pool import ThreadPool
@@ -14,11 +14,13 @@ from eaacd_vllm.client import Client
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data.dataset import Dataset
 from eaacd_vllm.evaluation.data.item import Item
+from eaacd_vllm.evaluation.data.marks import Marks
 from eaacd_vllm.evaluation.run.asker import Asker, Job
 from eaacd_vllm.evaluation.run.contenders import PLAIN, Contender
 from eaacd_vllm.evaluation.run.grading import Outcome, grade
 from eaacd_vllm.evaluation.run.journal import Journal
 from eaacd_vllm.evaluation.run.scoring import Prompts
+from eaacd_vllm.evaluation.warning import Warn, warn
 
 Outcomes = dict[str, dict[str, list[Outcome]]]  # by variant, by method's label, in sample order
 
@@ -39,6 +41,9 @@ class Runner:
     concurrency: int = 64
     chat: bool = False
     max_context: int | None = None
+    system: str | None = None
+    marks: Marks = field(default_factory=dict)
+    warn: Warn = warn
 
     def check(self, methods: Sequence[Contender]) -> None:
         """Have the server refuse a method or an option now, rather than an hour in."""
@@ -47,9 +52,16 @@ class Runner:
         for method in methods:
             if len(method.xargs) > 1:
                 self.client.complete(prompt="Hi", max_tokens=1, vllm_xargs=method.xargs)
+        if self.system:
+            other = self.client.tokenize_chat("Hi", f"Another. {self.system}")
+            if self.client.tokenize_chat("Hi", self.system) == other:
+                raise UserError(
+                    "The server's chat template drops system messages: put the text of --system "
+                    "into --template, with --chat."
+                )
 
     def run(self, data: Dataset, methods: Sequence[Contender], traced: bool = False) -> Outcomes:
-        prompts = Prompts(self.client, self.chat, self.max_context)
+        prompts = Prompts(self.client, self.chat, self.max_context, self.system)
         askers = [
             Asker(method, data.task, prompts, self.journal, traced and not method.endorse)
             for method in methods
@@ -74,13 +86,14 @@ class Runner:
                     self._prefill(pool, jobs, warm)
                     self.journal.start_clock()
                     for item, reply in zip(items, pool.imap(lambda j: j.run(), jobs), strict=True):
-                        outcomes[variant][asker.method.label].append(grade(data.task, item, reply))
+                        outcome = grade(data.task, item, reply, self.marks)
+                        outcomes[variant][asker.method.label].append(outcome)
                         bar.update()
         if prompts.cut and not self.max_context:
-            print(
-                f"warning: {len(prompts.cut)} prompts of {data.task.name} lost their start to fit "
-                f"the server's --max-model-len of {self.client.info.max_model_len}.",
-                file=sys.stderr,
+            lost = "their start, where the system prompt is," if self.system else "their start"
+            self.warn(
+                f"{len(prompts.cut)} prompts of {data.task.name} lost {lost} to fit the server's "
+                f"--max-model-len of {self.client.info.max_model_len}."
             )
         return outcomes
 

@@ -1,7 +1,7 @@
 """Log-probabilities of continuations, asking the server for no token twice."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from os.path import commonprefix
 
 from eaacd_vllm.client import Client, Json
@@ -19,19 +19,26 @@ def shared_length(sequences: Sequence[Tokens]) -> int:
 class Prompts:
     """Turns text into token ids with the server's tokenizer, and makes it fit the model."""
 
-    def __init__(self, client: Client, chat: bool = False, max_context: int | None = None) -> None:
+    def __init__(
+        self,
+        client: Client,
+        chat: bool = False,
+        max_context: int | None = None,
+        system: str | None = None,
+    ) -> None:
         self.client, self.chat, self.max_context = client, chat, max_context
+        self._tokenize_chat = partial(client.tokenize_chat, system=system)
         self._tokenize = lru_cache(maxsize=8192)(client.tokenize)  # once, not once a method
         self.cut: set[int] = set()  # hashes of the prompts that lost their start
 
     def encode(self, prompt: str, new_tokens: int) -> Tokens:
-        tokens = self.client.tokenize_chat(prompt) if self.chat else self._tokenize(prompt)
+        tokens = self._tokenize_chat(prompt) if self.chat else self._tokenize(prompt)
         return self._fit(prompt, tokens, new_tokens)
 
     def encode_choices(self, prompt: str, choices: Sequence[str]) -> tuple[Tokens, list[Tokens]]:
         """One context for all the choices, and each choice's own tokens."""
         if self.chat:
-            context = self.client.tokenize_chat(prompt)
+            context = self._tokenize_chat(prompt)
             endings = [self._tokenize(choice.removeprefix(" "), False) for choice in choices]
         else:
             # Tokens merge across the join, so each text is encoded whole and split afterwards.

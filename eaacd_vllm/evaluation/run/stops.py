@@ -7,6 +7,8 @@ them, so such a prompt is sent again with no stop strings, and the reply is cut 
 from collections.abc import Sequence
 from itertools import accumulate
 
+from eaacd_vllm.client import Json
+
 
 def may_have_stopped_early(text: str, stop: Sequence[str]) -> bool:
     return not text.strip() and any(string.isspace() for string in stop)
@@ -18,6 +20,12 @@ def first_answer(text: str, stop: Sequence[str]) -> str:
     for string in stop:
         text = text.partition(string)[0]
     return text
+
+
+def is_cut(choice: Json, stop: Sequence[str]) -> bool:
+    """Whether the token limit came before the end of a completion's `first_answer`."""
+    ended = any(string in choice["text"].lstrip() for string in stop)
+    return choice["finish_reason"] == "length" and not ended
 
 
 def answer_length(tokens: Sequence[str], stop: Sequence[str]) -> int:

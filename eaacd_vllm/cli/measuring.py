@@ -1,0 +1,95 @@
+"""What `eaacd eval` and `eaacd tune` do before the first request and after the last."""
+
+import argparse
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from eaacd_vllm.cli import arguments
+from eaacd_vllm.client import Client, printable
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.evaluation.data import dataset, text
+from eaacd_vllm.evaluation.data.dataset import Dataset
+from eaacd_vllm.evaluation.data.tasks import Task
+from eaacd_vllm.evaluation.report import display, gates, sheet
+from eaacd_vllm.evaluation.report.results import Report, TaskResult
+from eaacd_vllm.evaluation.run.contenders import Contender
+from eaacd_vllm.evaluation.run.journal import Journal
+from eaacd_vllm.evaluation.run.runner import Runner
+from eaacd_vllm.evaluation.warning import Warnings
+
+
+class Measurement:
+    def __init__(self, client: Client, args: argparse.Namespace, folder: Path) -> None:
+        self.client, self.args, self.folder = client, args, folder
+        self.warn = Warnings()
+        self.system = None if args.system is None else self._system_prompt(args.system)
+        self.marks = sheet.load_marks(folder, args.marks)
+
+    def _system_prompt(self, given: str) -> str:
+        if given.startswith("@"):
+            path = Path(given[1:]).expanduser()
+            given = text.read_text(path, None, self.warn, advice="save it as UTF-8")
+        elif given.lower().endswith((".txt", ".md")) and len(given.split()) == 1:
+            self.warn(f"--system sends the text {given!r} itself; write @{given} to send the file.")
+        if not given.strip():
+            raise UserError("The system prompt is empty.")
+        return given.strip()
+
+    def load(self, task: Task, use_of_cues: str) -> Dataset:
+        data = dataset.load(task, self.args.data, self.args.limit, self.args.seed, self.warn)
+        if data.multiple_choice and task.unanswerable:
+            raise UserError(f"--unanswerable needs open questions, and {task.name} has choices.")
+        if data.cues:
+            cues = "; ".join(map(str, data.cues))
+            self.warn(f"{task.name} gives answers away by a format cue: {cues}. {use_of_cues}")
+        return data
+
+    def runner(self, methods: Sequence[Contender]) -> Runner:
+        runner = Runner(
+            self.client,
+            Journal(self.folder, self.client.setup, self.warn),
+            self.args.concurrency,
+            arguments.is_chat(self.args),
+            self.args.max_context,
+            self.system,
+            self.marks,
+            self.warn,
+        )
+        runner.check(methods)
+        return runner
+
+    def save(
+        self,
+        methods: Sequence[Contender],
+        tasks: list[TaskResult],
+        verdict: str,
+        gated_tasks: Sequence[TaskResult],
+        gated_methods: Collection[str],
+    ) -> Report:
+        used = set().union(*(task.marked_replies for task in tasks))
+        if unused := len(self.marks.keys() - used):
+            self.warn(f"{unused} of {len(self.marks)} marks are for replies that this run lacks.")
+        report = Report(
+            model=self.client.info.model,
+            **self.client.setup._asdict(),
+            settings=arguments.settings(self.args) | {"system": self.system},
+            methods={method.label: method.options_on(self.client) for method in methods},
+            verdict=verdict,
+            gates=gates.judge(
+                gated_tasks, gated_methods, self.args.fail_under, self.args.max_made_up
+            ),
+            warnings=self.warn,
+            tasks=tasks,
+        )
+        display.save(report, self.folder)
+        return report
+
+
+def conclude(report: Report) -> None:
+    """Exit status 1 is a limit that was missed; 2 is a refusal."""
+    print(f"\nVerdict: {printable(report.verdict)}")
+    for gate in report.gates:
+        print(printable(str(gate)))
+    if not all(gate.passed for gate in report.gates):
+        sys.exit(1)
