@@ -58,6 +58,7 @@ class StartupOptions(*(d.startup for d in _DECLARED if d.startup), _Amateurs):  
 
 
 _KEYS = (*Options.model_fields, *StartupOptions.model_fields)
+_SWITCHES = [key for key, field in Options.model_fields.items() if field.default in ("on", "off")]
 _OUR_PREFIX = re.compile(
     "|".join(rf"{re.escape(d.name)}(\b|_)" for d in _DECLARED if d.options and d.owns_prefix)
 )
@@ -171,6 +172,8 @@ def parse_server_options(
             raise UserError(f"--decoding takes any of {', '.join(METHOD_NAMES)}, not {name!r}.")
 
     values = _read_config(config)
+    for key in (key for key in _SWITCHES if isinstance(values.get(key), bool)):
+        values[key] = "on" if values[key] else "off"  # YAML reads these words as booleans
     if str(version := values.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise UserError(
             f"--decoding-config has version {version!r}; this release reads {CONFIG_VERSION}."

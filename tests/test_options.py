@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import yaml
 
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods import METHODS
@@ -77,6 +78,12 @@ def test_plain_ignores_the_servers_cut_off(decoding):
     server = parse_server_options(decoding, {"plausibility": 0.2})
     assert server.for_request({"decoding": "plain"}).cutoff == 0
     assert server.for_request({"decoding": "plain", "plausibility": 0.3}).cutoff == 0.3
+
+
+@pytest.mark.parametrize("word", ["on", "off"])
+def test_a_switch_survives_yaml(word):
+    config = json.dumps(yaml.safe_load(f"eaacd_skip: {word}"))  # as vLLM's --config passes it on
+    assert parse_server_options("eaacd", config).defaults.eaacd_skip == word
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
