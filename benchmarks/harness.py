@@ -24,6 +24,11 @@ def machine() -> dict[str, Any]:
     }
 
 
+def locate(model: str) -> str:
+    """A name as it is, and a path in full: servers run in a folder of their own."""
+    return str(Path(model).resolve()) if Path(model).exists() else model
+
+
 def memory_mib(server: Server) -> float:
     """What the first GPU has in use, or the resident memory of the server's processes."""
     if ON_GPU:
@@ -31,6 +36,10 @@ def memory_mib(server: Server) -> float:
         return (total - free) / 2**20
     root = psutil.Process(server.process.pid)
     return sum(p.memory_info().rss for p in (root, *root.children(recursive=True))) / 2**20
+
+
+def verdict(figure: float, limit: float) -> str:
+    return "met" if figure <= limit else "MISSED"
 
 
 def save(path: Path, **results: Any) -> None:

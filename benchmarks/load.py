@@ -14,16 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import load_report, transformers_reference
-from benchmarks.harness import ON_GPU, memory_mib, save
+from benchmarks.harness import ON_GPU, locate, memory_mib, save
 from tests.support.server import Server, serve
 
+NO_SKIP = {"eaacd_skip": "off"}
 # Each is a request's options. The baselines get a server of their own, since they cost memory.
 EAACD = {
     "plain": {"decoding": "plain"},
     "query": {},
-    "none": {"eaacd_shadow": "none"},
-    "never-skip": {"eaacd_entropies": "always"},
-    "reencode": {"eaacd_shadow": "reencode"},
+    "no-skip": NO_SKIP,
+    "none": NO_SKIP | {"eaacd_shadow": "none"},
+    "never-skip": NO_SKIP | {"eaacd_entropies": "always"},  # not even the entropies
+    "reencode": NO_SKIP | {"eaacd_shadow": "reencode"},
 }
 BASELINES = {name: {"decoding": name} for name in ("dola", "end", "scmoe", "cd")}
 SHARES = {"masked_share": "masked_rows", "entropy_share": "entropy_tokens"}
@@ -36,6 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--output", type=Path, required=True, help="a folder for load.json and load.png")
     add("--random-weights", action="store_true")
     add("--spread", type=float, default=10, help="lower it for more rows that need entropies")
+    add("--certain", type=float, default=load_report.CERTAIN, help="the share of rows that skip")
     add("--variants", nargs="+", choices=variants, default=variants)
     add("--amateur", help="the model for cd, which is skipped without one")
     add("--concurrency", nargs="+", type=int, default=[1, 8, 32, 128])
@@ -44,7 +47,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--min-requests", type=int, default=3, help="for each figure; at least the concurrency")
     add("--kv-cache-gib", type=float, default=32 if ON_GPU else 1, help="fixed, to compare memory")
     add("--flags", type=shlex.split, default=[], help="more flags for every `vllm serve`")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if not 0 <= args.certain <= 1:
+        parser.error("--certain must be from 0 to 1")
+    if "query" in args.variants and "no-skip" not in args.variants:
+        args.variants.append("no-skip")  # the skip's gain depends on the text, so show both
+    return args
 
 
 def servers(args: argparse.Namespace) -> Iterator[tuple[list[Any], dict[str, Any]]]:
@@ -90,12 +98,13 @@ def bench(server: Server, xargs: Any, prompt: int, new: int, users: int, count: 
 
 def measure(server: Server, xargs: Any, prompt: int, users: int, args: Any) -> dict[str, Any]:
     def counters() -> list[float]:
-        names = ("tokens", *SHARES.values())
+        names = ("tokens", "skipped_tokens", *SHARES.values())
         return [server.metric(f"eaacd_{name}_total", method="eaacd") for name in names]
 
     before = counters()
     result = bench(server, xargs, prompt, args.new_tokens, users, max(users, args.min_requests))
-    tokens, *counts = (new - old for old, new in zip(before, counters(), strict=True))
+    tokens, skipped, *counts = (new - old for old, new in zip(before, counters(), strict=True))
+    others = tokens - skipped
     return {
         "tpot_ms": result["median_tpot_ms"],
         "p99_tpot_ms": result["p99_tpot_ms"],
@@ -103,7 +112,8 @@ def measure(server: Server, xargs: Any, prompt: int, users: int, args: Any) -> d
         "p99_ttft_ms": result["p99_ttft_ms"],
         "tokens_per_s": result["output_throughput"],
         "memory_mib": memory_mib(server),
-        **{name: n / tokens if tokens else None for name, n in zip(SHARES, counts, strict=True)},
+        "skipped_share": skipped / tokens if tokens else None,
+        **{name: n / others if others else None for name, n in zip(SHARES, counts, strict=True)},
     }
 
 
@@ -117,7 +127,11 @@ def run(args: argparse.Namespace, model: str) -> Iterator[dict[str, Any]]:
     if args.random_weights:
         common += ["--load-format", "random"]
         common += ["--worker-extension-cls", "benchmarks.random_weights.Register"]
-    env = {"PYTHONPATH": str(Path(__file__).parents[1]), "EAACD_BENCHMARK_SPREAD": str(args.spread)}
+    env = {
+        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "EAACD_BENCHMARK_SPREAD": str(args.spread),
+        "EAACD_BENCHMARK_CERTAIN": str(args.certain),
+    }
 
     for flags, variants in servers(args):
         with serve(model, *common, *flags, env=env, timeout=1800) as server:
@@ -134,7 +148,7 @@ def run(args: argparse.Namespace, model: str) -> Iterator[dict[str, Any]]:
 
 def main() -> None:
     args = parse_arguments()
-    model = str(Path(args.model).resolve()) if Path(args.model).exists() else args.model
+    model = locate(args.model)
     if args.random_weights:
         model = with_number_tokenizer(Path(model), args.output.resolve() / "model")
     rows = []

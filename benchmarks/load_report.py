@@ -8,12 +8,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import print_table
+from benchmarks.harness import print_table, verdict
 
 Row = dict[str, Any]
 
-TPOT_TARGETS = {"query": 2.5, "none": 1.35, "plain": 1.03}  # on a GPU, against stock vLLM
-CPU_TARGET = 2.6  # query against plain, one request, real Granite
+# On a GPU, against stock vLLM. `paired.py` holds the CPU's.
+TPOT_TARGETS = {"no-skip": 2.15, "none": 1.25, "plain": 1.03}
+QUERY_TARGETS = {1: 1.6, 32: 1.9}  # by concurrency, with this share of rows skipped:
+CERTAIN = 0.56
 EXTRA_MEMORY_MIB = 1536
 # With less, the weights would hide part of the cost.
 LEAST_SHARES = {"masked_share": 0.9, "entropy_share": 0.06}
@@ -29,29 +31,33 @@ def with_ratios(rows: list[Row]) -> list[Row]:
     return rows
 
 
-def verdict(figure: float, limit: float, row: Row) -> str:
+def judge(figure: float, limit: float, row: Row) -> str:
     shares = ["entropy_share"] if row["variant"] == "none" else LEAST_SHARES
     for name in shares:
         if row.get(name) is not None and row[name] < LEAST_SHARES[name]:
             return f"not judged: {name} is {row[name]:.2f}"
-    return "met" if figure <= limit else "MISSED"
+    if row["variant"] == "query" and abs(row["skipped_share"] - CERTAIN) > 0.02:
+        return f"not judged: skipped_share is {row['skipped_share']:.2f}"
+    return verdict(figure, limit)
 
 
-def targets(rows: list[Row], on_gpu: bool) -> list[Row]:
-    rows = [row for row in rows if row["prompt_tokens"] == 256]
+def targets(rows: list[Row]) -> list[Row]:
     found = []
-    for row in rows:
-        name = f"{row['variant']} at concurrency {row['concurrency']}"
-        if on_gpu and row["variant"] in TPOT_TARGETS:
-            found.append((f"TPOT, {name}", row["tpot_ratio"], TPOT_TARGETS[row["variant"]], row))
-        if on_gpu and (row["variant"], row["concurrency"]) == ("query", 128):
+    for row in (row for row in rows if row["prompt_tokens"] == 256):
+        variant, users = row["variant"], row["concurrency"]
+        name = f"{variant} at concurrency {users}"
+        if limit := QUERY_TARGETS.get(users) if variant == "query" else TPOT_TARGETS.get(variant):
+            found.append((f"TPOT, {name}", row["tpot_ratio"], limit, row))
+        if (variant, users) == ("no-skip", 128):
             found.append((f"Extra MiB, {name}", row["extra_mib"], EXTRA_MEMORY_MIB, row))
-    single = {row["variant"]: row["tpot_ms"] for row in rows if row["concurrency"] == 1}
-    if not on_gpu and {"query", "plain"} <= single.keys():
-        ratio = single["query"] / single["plain"]
-        found.append(("TPOT, query against plain", ratio, CPU_TARGET, {"variant": "query"}))
     return [
-        {"target": name, "figure": figure, "at most": limit, "verdict": verdict(figure, limit, row)}
+        {
+            "target": name,
+            "skipped_share": row["skipped_share"],
+            "figure": figure,
+            "at most": limit,
+            "verdict": judge(figure, limit, row),
+        }
         for name, figure, limit, row in found
     ]
 
@@ -94,7 +100,7 @@ def report(path: Path) -> None:
     title = f"{results['settings']['model']} on {machine['device']}, PyTorch {machine['torch']}"
     print(title)
     print_table(rows)
-    if held := targets(rows, machine["gpu"]):
+    if machine["gpu"] and (held := targets(rows)):
         print_table(held)
     try:
         plot(rows, path.with_suffix(".png"), title)

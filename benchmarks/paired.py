@@ -1,62 +1,181 @@
-"""Time per token for one request, with stock vLLM and ours both up and asked in turn.
+"""Ratios of time per token on chat prompts, with the variants asked in turn.
 
-python -m benchmarks.paired ibm-granite/granite-3.1-1b-a400m-instruct --output results/paired.json
+python -m benchmarks.paired skip --output results/skip.json
 
 `load.py` times one variant after another, so a host whose speed drifts moves its ratios. Here each
-ratio is taken within a round of a few seconds a variant. It needs the memory of two servers.
+round gives every variant the same questions, in a random order. `dtype` and `stock` need the
+memory of two servers.
 """
 
 import argparse
+import contextlib
+import json
 import random
+import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import print_table, save
-from benchmarks.load import EAACD, bench
-from tests.support.server import serve
+from benchmarks import chat
+from benchmarks.harness import locate, print_table, save, verdict
+from tests.support.server import Server, serve
 
-PROMPT_TOKENS, NEW_TOKENS = 256, 16
-VARIANTS = ("stock", "plain", "none", "query")
-RATIOS = (("plain", "stock"), ("none", "stock"), ("query", "stock"), ("query", "plain"))
+PLAIN = {"decoding": "plain"}
+SERVERS = {
+    "ours": ("--decoding", "eaacd", "--dtype", "float32"),
+    "bfloat16": ("--decoding", "eaacd", "--dtype", "bfloat16"),
+    "stock": ("--dtype", "float32"),
+}
 
 
-def measure(model: str, rounds: int) -> dict[str, list[float]]:
+class Variant(NamedTuple):
+    xargs: dict[str, Any]
+    server: str = "ours"
+    requests: int = 1
+    temperature: float = 0
+
+
+class Suite(NamedTuple):
+    rounds: int
+    tokens: int
+    ratios: list[tuple[str, str, float | None]]  # a variant, its baseline, and the most allowed
+
+
+VARIANTS = {
+    "plain": Variant(PLAIN),
+    "default": Variant({}),
+    "gate 0.05, temperature 0.7": Variant({"eaacd_min_lambda": 0.05}, temperature=0.7),
+    "no skip": Variant({"eaacd_skip": "off"}),
+    "no skip, no shadow": Variant({"eaacd_skip": "off", "eaacd_shadow": "none"}),
+    "stock": Variant({}, "stock"),
+    "bfloat16": Variant(PLAIN, "bfloat16"),
+    "plain, 32 requests": Variant(PLAIN, requests=32),
+    "bfloat16, 32 requests": Variant(PLAIN, "bfloat16", 32),
+}
+SUITES = {
+    "skip": Suite(
+        rounds=8,
+        tokens=48,
+        ratios=[
+            ("default", "plain", 1.6),
+            ("gate 0.05, temperature 0.7", "plain", 1.45),
+            ("no skip", "plain", 2.15),
+        ],
+    ),
+    "dtype": Suite(
+        rounds=3,
+        tokens=12,
+        ratios=[("bfloat16", "plain", 0.5), ("bfloat16, 32 requests", "plain, 32 requests", 0.5)],
+    ),
+    "stock": Suite(
+        rounds=8,
+        tokens=16,
+        ratios=[("plain", "stock", None), ("no skip, no shadow", "stock", None)],
+    ),
+}
+
+
+def ask(server: Server, variant: Variant, prompts: list[list[int]], tokens: int) -> dict[str, Any]:
+    """Times the first request's tokens, over the steps in which every request was decoding."""
+    body = {
+        "prompt": prompts,
+        "max_tokens": tokens,
+        "temperature": variant.temperature,
+        "seed": 0,
+        "ignore_eos": len(prompts) > 1,  # keeps a batch whole; a lone answer stays real text
+        "vllm_xargs": variant.xargs,
+        "stream": True,
+        "return_token_ids": True,
+    }
+    counters = ("eaacd_tokens_total", "eaacd_skipped_tokens_total")
+    before = [server.metric(name, method="eaacd") for name in counters]
+    begun, arrivals = set(), []
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        for line in response.raise_for_status().iter_lines():
+            if line.startswith("data: {"):
+                (choice,) = json.loads(line.removeprefix("data: "))["choices"]
+                begun.add(choice["index"])
+                if choice["index"] == 0 and len(begun) == len(prompts):
+                    arrivals.append((time.perf_counter(), len(choice["token_ids"])))
+    generated, skipped = np.subtract([server.metric(n, method="eaacd") for n in counters], before)
+    return {
+        "ms": 1000 * (arrivals[-1][0] - arrivals[0][0]),
+        "steps": sum(count for _, count in arrivals[1:]),
+        "contrast_tokens": generated,
+        "skipped": skipped,
+    }
+
+
+def measure(model: str, suite: Suite) -> Iterator[tuple[str, dict[str, Any]]]:
+    names = sorted({name for *pair, _ in suite.ratios for name in pair})
     flags = (
-        *("--max-model-len", PROMPT_TOKENS + NEW_TOKENS, "--max-num-seqs", 1),
-        *("--kv-cache-memory-bytes", 2**30, "--no-enable-prefix-caching"),
+        *("--max-model-len", 256 + suite.tokens, "--kv-cache-memory-bytes", 2**29),
+        *("--max-num-seqs", max(VARIANTS[name].requests for name in names)),
     )
-    with serve(model, *flags) as stock, serve(model, *flags, "--decoding", "eaacd") as ours:
+    with contextlib.ExitStack() as stack:
+        servers = {
+            key: stack.enter_context(serve(model, *flags, *SERVERS[key]))
+            for key in sorted({VARIANTS[name].server for name in names})
+        }
+        prompts = chat.prompts(servers["ours"])
 
-        def time(variant: str, new_tokens: int) -> float:
-            server, xargs = (stock, {}) if variant == "stock" else (ours, EAACD[variant])
-            return bench(server, xargs, PROMPT_TOKENS, new_tokens, 1, 1)["median_tpot_ms"]
+        def run(name: str, first: int, tokens: int) -> dict[str, Any]:
+            variant = VARIANTS[name]
+            own = [prompts[(first + i) % len(prompts)] for i in range(variant.requests)]
+            return ask(servers[variant.server], variant, own, tokens)
 
-        times: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
-        for variant in VARIANTS:
-            time(variant, 2)  # warms up
-        for seed in range(rounds):
-            for variant in random.Random(seed).sample(VARIANTS, len(VARIANTS)):
-                times[variant].append(time(variant, NEW_TOKENS))
-    return times
+        for name in names:
+            run(name, -1, 4)  # warms up
+        for round_ in range(suite.rounds):
+            for name in random.Random(round_).sample(names, len(names)):
+                yield name, run(name, round_, suite.tokens)
+
+
+def summary(rounds: dict[str, list[dict[str, Any]]], suite: Suite) -> Iterator[dict[str, Any]]:
+    """A ratio is of total times per token: a median would leave out the texts that skip least."""
+
+    def each(name: str, key: str) -> np.ndarray:
+        return np.array([entry[key] for entry in rounds[name]])
+
+    for *pair, limit in suite.ratios:
+        ms, base_ms = (each(name, "ms").sum() / each(name, "steps").sum() for name in pair)
+        by_round = np.divide(*(each(name, "ms") / each(name, "steps") for name in pair))
+        tokens, skipped = (each(pair[0], key).sum() for key in ("contrast_tokens", "skipped"))
+        yield {
+            "variant": pair[0],
+            "against": pair[1],
+            "ms per token": ms,
+            "its baseline": base_ms,
+            "share skipped": skipped / tokens if tokens else None,
+            "ratio": ms / base_ms,
+            "lowest round": by_round.min(),
+            "highest round": by_round.max(),
+            "at most": limit,
+            "verdict": limit and verdict(ms / base_ms, limit),
+        }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--model", default=chat.GRANITE)
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--tokens", type=int, help="the most in an answer")
     args = parser.parse_args()
-    model = str(Path(args.model).resolve()) if Path(args.model).exists() else args.model
+    usual = SUITES[args.suite]
+    suite = Suite(args.rounds or usual.rounds, args.tokens or usual.tokens, usual.ratios)
+    if suite.rounds < 1 or suite.tokens < 8:
+        parser.error("--rounds must be 1 or more, and --tokens 8 or more")
 
-    times = measure(model, max(args.rounds, 1))
-    series = {f"{variant}, ms per token": np.array(own) for variant, own in times.items()}
-    series |= {f"{a} / {b}": np.divide(times[a], times[b]) for a, b in RATIOS}
-    rows = [
-        {"": name, "median": np.median(own), "lowest": own.min(), "highest": own.max()}
-        for name, own in series.items()
-    ]
-    save(args.output, model=args.model, ms_per_token=times)
+    rounds: dict[str, list[dict[str, Any]]] = {}
+    for name, entry in measure(locate(args.model), suite):
+        rounds.setdefault(name, []).append(entry)
+        print(json.dumps({"variant": name, **entry}), flush=True)
+    rows = list(summary(rounds, suite))
+    save(args.output, model=args.model, suite=args.suite, rounds=rounds, rows=rows)
     print_table(rows)
 
 
