@@ -8,14 +8,18 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Importing vLLM takes three times as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test lint install
+.PHONY: serve test gpu-rehearsal lint install
 
 # A flag in ARGS replaces the same flag here.
 serve: install
 	$(BIN)/vllm serve $(MODEL) --decoding eaacd --host 127.0.0.1 $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(TESTS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/rehearsal $(TESTS)
+
+# The GPU path without a GPU. FULL=1 adds start-ups, and compiles every kernel for every card.
+gpu-rehearsal: install
+	$(BIN)/pytest tests/rehearsal
 
 lint: install
 	$(BIN)/ruff check .

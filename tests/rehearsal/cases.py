@@ -1,0 +1,53 @@
+"""The start-ups that are rehearsed. FULL=1 in the environment adds to those that CI runs."""
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+FULL = os.environ.get("FULL") == "1"
+JOBS = int(os.environ.get("JOBS", 2))  # processes at once
+
+
+class Case(NamedTuple):
+    shape: str  # in benchmarks/shapes
+    card: str
+    ranks: int = 1
+    decoding: str | None = "eaacd"
+    max_num_seqs: int | None = None
+    layers: int = 2
+    fault: Callable[[], None] | None = None  # plants itself, before the engine starts
+
+    def __str__(self):
+        parts = self.shape, f"{self.ranks}x{self.card}", self.decoding or "stock", self.max_num_seqs
+        parts += self.layers != 2 and f"{self.layers}layers", self.fault and self.fault.__name__
+        return "-".join(str(part) for part in parts if part)
+
+
+COSTED = Case("qwen1.5-moe", "H100", max_num_seqs=128)
+STOCK = COSTED._replace(decoding=None)
+MARLIN = Case("qwen3-moe-fp8", "A100")
+TWO_H100S = Case("qwen3-moe", "H100", 2)
+REROUTED_B200 = Case("qwen3-moe-fp8", "B200", decoding="scmoe")
+DEFAULT_B200 = Case("qwen3-moe", "B200", decoding="eaacd,cd")
+
+CASES = [
+    DEFAULT_B200,
+    Case("llama-moe", "L4", 2, "eaacd,scmoe"),
+    TWO_H100S,
+    MARLIN,
+    Case("granite", "L4"),
+    COSTED,
+    REROUTED_B200,
+]
+if FULL:
+    CASES += [
+        Case("qwen1.5-moe", "H100"),
+        Case("qwen1.5-moe", "A100", 2, "eaacd,cd,scmoe,dola,end", layers=4),
+        Case("qwen3-moe-fp8", "H100"),
+        Case("qwen3-moe-fp8", "B200", 2),
+        Case("qwen3-moe-fp8", "L4", 2),
+        Case("qwen1.5-moe", "B200", decoding="eaacd,scmoe"),
+        Case("granite", "H100", 2),
+        Case("granite", "RTX5090"),
+        Case("llama-moe", "B200"),
+    ]

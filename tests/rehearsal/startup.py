@@ -1,0 +1,169 @@
+"""Starts vLLM's own engine, worker and runner on the fake GPU, and serves a few requests."""
+
+import itertools
+import multiprocessing
+import os
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.rehearsal.cards import CARDS
+
+SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
+
+
+@dataclass
+class Report:
+    error: str | None = None
+    attention: str = ""
+    moe: tuple = ()  # each layer's kernel
+    routes: set = field(default_factory=set)  # the experts per token that the last layer ran with
+    graphs: int = 0
+    held: int = 0  # bytes, besides the KV cache
+    kv_cache: int = 0
+    kernels: list = field(default_factory=list)  # ours: one launch of each variant
+    late_kernels: list = field(default_factory=list)  # those first launched by a request
+    steps: dict = field(default_factory=dict)  # by method: the launches of one decode step
+    seconds: float = 0  # of one core
+
+    def extra_operations(self, step):
+        """Those that a plain step does not launch, apart from a second forward pass."""
+        ours, plain = (sum(not x.in_forward for x in self.steps[name]) for name in (step, "plain"))
+        return ours - plain
+
+
+def processes(count):
+    """Each runs one case, since the fake GPU cannot be taken out again."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.rehearsal.fake_gpu.machine"])
+    return ProcessPoolExecutor(count, context, max_tasks_per_child=1)
+
+
+def rehearse(case, folder):
+    """Caches go in `folder`, and the log in a file there."""
+    from tests.rehearsal.fake_gpu import machine
+
+    report, began = Report(), time.process_time()
+    with open(folder / f"{case}.log", "w") as log:
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
+    try:
+        device = machine.insert(CARDS[case.card], folder)
+        if case.fault:
+            case.fault()
+        _watch_routes(case, report)
+        engine = _start(case)
+        _describe(engine, device, report)
+        at_start = len(device.kernels)
+        _serve(engine, device, case, report)
+        report.kernels = list(device.kernels.values())
+        report.late_kernels = report.kernels[at_start:]
+    except (Exception, SystemExit):
+        report.error = traceback.format_exc()
+    report.seconds = time.process_time() - began
+    return report
+
+
+def _watch_routes(case, report):
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    run = RoutedExperts.forward_modular
+
+    def watched(layer, x, topk_weights, topk_ids, *args, **kwargs):
+        if f".{case.layers - 1}." in layer.layer_name:
+            report.routes.add(topk_ids.shape[1])
+        return run(layer, x, topk_weights, topk_ids, *args, **kwargs)
+
+    RoutedExperts.forward_modular = watched
+
+
+def _start(case):
+    from vllm import EngineArgs
+    from vllm.config import CompilationMode, CUDAGraphMode
+    from vllm.plugins import load_general_plugins
+    from vllm.usage.usage_lib import UsageContext
+    from vllm.v1.engine.llm_engine import LLMEngine
+    from vllm.v1.executor.uniproc_executor import UniProcExecutor
+
+    from tests.rehearsal.fake_gpu import verdicts
+
+    load_general_plugins()
+    with_cd = "cd" in (case.decoding or "").split(",")
+    config = EngineArgs(
+        model=str(SHAPES / case.shape),
+        decoding=case.decoding,
+        decoding_config={"cd_amateur": str(SHAPES / "qwen-amateur")} if with_cd else None,
+        tensor_parallel_size=case.ranks,
+        max_num_seqs=case.max_num_seqs,
+        skip_tokenizer_init=True,
+        load_format="dummy",
+        hf_overrides={"num_hidden_layers": case.layers},
+    ).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    # Only now, so that all which follows from compiling by default has been decided.
+    compilation = config.compilation_config
+    compilation.mode = CompilationMode.NONE
+    compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+    sizes = compilation.decode_cudagraph_capture_request_sizes  # vLLM's own graphs, not ours
+    sizes[:] = sorted({1, 8, 64, max(sizes)} & {*sizes})
+    prefills = compilation.prefill_cudagraph_capture_token_sizes
+    compilation.cudagraph_capture_sizes = sorted({*sizes, *prefills})
+    verdicts.install()
+    return LLMEngine(config, UniProcExecutor, log_stats=False)
+
+
+def _describe(engine, device, report):
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    runner = engine.model_executor.driver_worker.worker.model_runner
+    layers = runner.compilation_config.static_forward_context.values()
+    attention = {layer.attn_backend.get_name() for layer in layers if isinstance(layer, Attention)}
+    report.attention = ", ".join(sorted(attention))
+    moe = [module for module in runner.get_model().modules() if isinstance(module, RoutedExperts)]
+    report.moe = tuple(type(m.quant_method.moe_kernel.fused_experts).__name__ for m in moe)
+    report.graphs = len(device.graphs)
+    report.held, report.kv_cache = device.memory.reserved(), device.memory.mapped
+
+
+def _serve(engine, device, case, report):
+    from vllm import SamplingParams
+
+    names = itertools.count()
+
+    def add(options, length=40, tokens=3, **params):
+        params = SamplingParams(max_tokens=tokens, ignore_eos=True, extra_args=options, **params)
+        name = next(names)
+        engine.add_request(str(name), {"prompt_token_ids": [2 + name] * length}, params)
+
+    def finish():
+        steps = []
+        while engine.has_unfinished_requests():
+            device.launches.clear()
+            engine.step()
+            steps.append(tuple(device.launches))
+        return steps
+
+    if case.decoding is None:
+        add(None, tokens=6, temperature=0)
+        report.steps["plain"] = finish()[2]
+        return
+    methods = [{"decoding": name} for name in ("plain", *case.decoding.split(","))]
+    for options in methods:
+        add(options, tokens=6, temperature=0)
+        report.steps[options["decoding"]] = finish()[2]
+    device.skips = True
+    add(methods[1], tokens=6, temperature=0)
+    report.steps["skipped"] = finish()[2]
+    device.skips = False
+    for options in methods:  # sizes and lengths that start-up had no reason to pick
+        for requests, length in ((3, 1), (7, 21), (37, 5), (1, 1500)):
+            for _ in range(requests):
+                add(options, length, tokens=2, temperature=0.7 * (requests == 7))
+            finish()
+    others = [{"eaacd_shadow": "none"}, {"eaacd_groups": 5}, {"plausibility": 0.2}]
+    for options in methods + others:
+        add(options, 19, temperature=0)
+        add(options, 11, prompt_logprobs=1, logprobs=1)
+    finish()

@@ -1,0 +1,71 @@
+"""Our Triton kernels, as the start-ups launched them, compiled for every card."""
+
+import ast
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import eaacd_kernels
+from tests.rehearsal import cases
+from tests.rehearsal.cards import CARDS
+from tests.rehearsal.compiling import needs
+
+REGISTERS, TENSOR_MEMORY_COLUMNS = 65_536, 512
+# These multiply tiles, so their shared memory and instructions differ from card to card.
+ON_TENSOR_CORES = {"_attend_kernel", "_attention_weights_kernel", "_expert_entropy_kernel"}
+
+
+@pytest.fixture(scope="module")
+def launches(started):
+    return list(dict.fromkeys(launch for case in cases.CASES for launch in started(case).kernels))
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    with ProcessPoolExecutor(cases.JOBS, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+def share_of(launches, card):
+    """CI's: each card compiles every fifth kernel, and those on tensor cores, in one variant."""
+    turn, chosen = list(CARDS).index(card), []
+    for index, name in enumerate(sorted({launch.name for launch in launches})):
+        if name in ON_TENSOR_CORES or index % len(CARDS) == turn:
+            variants = [launch for launch in launches if launch.name == name]
+            chosen.append(variants[turn * len(variants) // len(CARDS)])
+    return chosen
+
+
+def test_every_kernel_was_launched(launches):
+    written = {
+        node.name
+        for path in Path(eaacd_kernels.__file__).parent.glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.FunctionDef) and node.name.endswith("_kernel")
+    }
+    assert {launch.name for launch in launches} == written
+
+
+@pytest.mark.parametrize("name", CARDS)
+def test_kernels_compile_and_fit(launches, compiler, show, name):
+    card, chosen = CARDS[name], launches if cases.FULL else share_of(launches, name)
+    found = list(compiler.map(needs, chosen, [card] * len(chosen)))
+    spilling = {launch.name for launch, need in zip(chosen, found, strict=True) if need.spilled}
+    row = {
+        "target": f"sm_{card.sm}",
+        "variants": len(chosen),
+        "most shared bytes": max(need.shared for need in found),
+        "allowed": card.shared_kib << 10,
+        "most spilled bytes": max(need.spilled for need in found),
+        "spilling": " ".join(sorted(spilling)),
+    }
+    show("Kernels", row)
+
+    for launch, need in zip(chosen, found, strict=True):
+        assert need.shared <= card.shared_kib << 10, launch
+        assert need.registers <= REGISTERS, launch
+        assert need.tensor_memory <= TENSOR_MEMORY_COLUMNS, launch
+        assert need.tensor_cores or launch.name not in ON_TENSOR_CORES, launch
+        assert not need.tf32, launch

@@ -1,0 +1,85 @@
+"""Start-up and a few requests, under vLLM's CUDA platform on the fake GPU."""
+
+from collections import Counter
+
+import pytest
+
+from tests.rehearsal import cases, faults
+
+MIB = 2**20
+
+
+def each(*chosen):
+    return pytest.mark.parametrize("case", chosen, ids=str)
+
+
+@each(*cases.CASES)
+def test_starts_and_decodes_in_graphs(started, show, case):
+    report = started(case)
+    moe = " then ".join(dict.fromkeys(report.moe))
+    row = {"case": str(case), "attention": report.attention, "MoE": moe, "graphs": report.graphs}
+    show("Start-ups", row | {"held, MiB": report.held // MIB, "KV, MiB": report.kv_cache // MIB})
+
+    assert report.kv_cache > 0
+    for method in {"eaacd", "scmoe", "cd"} & report.steps.keys():
+        passes = [launch for launch in report.steps[method] if launch.in_forward]
+        assert "triton::_masked_attention_kernel" in {launch.name for launch in passes}
+        assert all(launch.in_graph for launch in passes)
+
+
+@each(*cases.CASES)
+def test_requests_compile_no_kernel(started, case):
+    assert started(case).kernels
+    assert started(case).late_kernels == []
+
+
+@each(cases.COSTED, cases.DEFAULT_B200, cases.MARLIN)
+def test_the_last_layer_runs_each_expert_once(started, case):
+    assert 1 in started(case).routes
+
+
+@each(cases.STOCK)
+def test_only_the_last_layer_leaves_vllms_kernel(started, case):
+    assert started(case).moe == ("FlashInferCuteDSLSm90Experts",) * 2
+    assert started(cases.COSTED).moe == ("FlashInferCuteDSLSm90Experts", "TritonExperts")
+    assert started(cases.DEFAULT_B200).moe == ("TrtLlmBf16ExpertsMonolithic", "TritonExperts")
+
+
+@each(cases.REROUTED_B200)
+def test_scmoe_can_reroute_every_layer(started, case):
+    assert set(started(case).moe) == {"TrtLlmFp8ExpertsModular"}
+
+
+@each(cases.MARLIN._replace(max_num_seqs=2, fault=faults.new_stream))
+def test_marlin_needs_vllms_capture_stream(started, outcome, case):
+    assert set(started(cases.MARLIN).moe) == {"MarlinExperts"}
+    assert "Workspace is locked" in outcome(case).error
+
+
+@each(cases.TWO_H100S._replace(max_num_seqs=2, fault=faults.flat_sums))
+def test_a_long_context_must_stay_off_flashinfers_all_reduce(started, outcome, case):
+    step = started(cases.TWO_H100S).steps["eaacd"]
+    assert "flashinfer::allreduce_fusion" in {launch.name for launch in step}
+    assert "40960 exceeds the maximum supported hidden dimension" in outcome(case).error
+
+
+@each(cases.COSTED)
+def test_extra_memory(started, show, case):
+    ours, stock = started(case), started(cases.STOCK)
+    extra = {"held": ours.held - stock.held, "lost to the KV cache": stock.kv_cache - ours.kv_cache}
+    for name, size in extra.items():
+        show(f"Costs of {case}", {"count": f"MiB {name}", "value": size // MIB})
+    assert 0 < extra["held"] <= 1536 * MIB
+    assert extra["lost to the KV cache"] <= 1536 * MIB
+
+
+@each(cases.COSTED)
+def test_extra_operations(started, show, case):
+    report = started(case)
+    for step in ("eaacd", "skipped"):
+        count = report.extra_operations(step)
+        show(f"Costs of {case}", {"count": f"operations, {step} step", "value": count})
+    profile = Counter(launch.origin for launch in report.steps["eaacd"] if not launch.in_forward)
+    assert report.extra_operations("eaacd") <= 70, profile
+    assert report.extra_operations("skipped") <= 3
+    assert len(report.steps["skipped"]) - len(report.steps["plain"]) <= 3  # so no shadow ran
