@@ -101,7 +101,7 @@ def test_marks_are_read_back_and_never_lost(bot, tmp_path, capsys):
     out = tmp_path / "out"
     bot()
     rows = sheet(out)
-    rows[0]["your mark"], rows[3]["your mark"], rows[4]["your mark"] = "Wrong ", "RIGHT", "right"
+    rows[0]["your mark"], rows[3]["your mark"], rows[4]["your mark"] = "Wrong ", "RIGHT", "1.0"
     rows[5]["outcome"] = "declined"  # typed over
     save([row | {"notes": "mine"} for row in reversed(rows)], out / "items.csv", "cp1252", ";")
     edited = (out / "items.csv").read_bytes()

@@ -43,6 +43,7 @@ SAVED_AS = {
     "separator hint": table("sep=;\nquestion;answer\n", "{};{}\n"),
     "header spelling": CSV.replace("question,answer", " QUESTION ,Correct Answer:"),
     "title rows": "Our quiz, spring edition\nQuestions,\n\n" + CSV,
+    "markdown fence": f"```csv\n{CSV}```\n",
     "blank rows": CSV.replace("\n", "\n\n,\n"),
     "spaces after commas": table("question, answer\n", '"{}", "{}"\n'),
     "padded cells": table("question;answer\n", " {} ; {} \n"),
@@ -118,6 +119,7 @@ def test_a_blank_choice_does_not_shift_the_letters(read):
         ("question,choices,answer\nx,p|q,p\ny,,p\n", "line 3: no choices"),
         ("question,choices,answer\nx,p,p\n", "line 2: only one choice"),
         (b"PK\x03\x04\x14\x00\x00\x00\x08\x00\x81\x8d\xff", "not a text file"),
+        ("question,answer\nx,y\nz\0,w\n", "line 3 holds a NUL"),
     ],
 )
 def test_bad_files_are_refused_with_the_row_and_cause(read, content, message):

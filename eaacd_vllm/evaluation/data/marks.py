@@ -49,7 +49,7 @@ def rows_of(path: Path) -> list[Record]:
 def marks_in(rows: list[Record]) -> Marks:
     found: dict[str, tuple[Mark, Record]] = {}
     for row in rows:
-        if (version := row.prose("version")) not in ("", str(VERSION)):
+        if (version := row.prose("version").removesuffix(".0")) not in ("", str(VERSION)):
             row.refuse(f"this release reads version {VERSION}, not {version[:20]!r}")
         key, outcome = row.prose("key"), _mark(row, "outcome")
         typed_over = outcome if key and outcome and outcome[0] != key[0] else None
@@ -61,7 +61,7 @@ def marks_in(rows: list[Record]) -> Marks:
 
 
 def _mark(row: Record, column: str) -> Mark | None:
-    written = " ".join(row.prose(column).casefold().split()).rstrip(".")
+    written = " ".join(row.prose(column).casefold().split()).removesuffix(".0").rstrip(".")
     if written and written not in _SPELLINGS:
         row.refuse(f"a mark is right, wrong, declined or made up, not {written[:40]!r}")
     return _SPELLINGS.get(written)

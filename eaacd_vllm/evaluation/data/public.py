@@ -145,7 +145,7 @@ def squad2(row: Record) -> Item:
 
 def nq_synth_rows(rows: list[Record]) -> Iterator[Record]:
     """Each item has a second line, without its passage, which is left out."""
-    return (row for row in rows if row.prose("assigned_process") != "1")
+    return (row for row in rows if row.cells.get("assigned_process") not in (1, "1"))
 
 
 def nq_synth(row: Record) -> Item:

@@ -159,6 +159,8 @@ def _csv_rows(text: str, name: str, key_columns: Collection[str]) -> Iterator[Re
                 f"{where}: {len(cells)} cells under {len(header)} columns; "
                 f"put quotes around text that contains {separator!r}."
             )
+        if cells == ["```"]:  # ends a Markdown fence, whose start passed for a title
+            continue
         cells += [""] * (len(header) - len(cells))
         pairs = list(zip(header, cells, strict=False))
         if any(column_name(cell[:100]) != key for key, cell in pairs):  # else a header again

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import logging
 import re
 import zlib
 from collections.abc import Callable
@@ -19,6 +20,8 @@ _ADVICE = (
     "stray byte"
 )
 _OPENERS: dict[str, Callable[..., Any]] = {".bz2": bz2.open, ".gz": gzip.open}
+
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # its warning names no file, as ours does
 
 
 def read_text(path: Path, encoding: str | None, warn: Warn, advice: str = _ADVICE) -> str:
@@ -58,6 +61,11 @@ def decode(data: bytes, name: str, encoding: str | None, warn: Warn, advice: str
 
 
 def _lines(text: str | None, name: str) -> str:
-    if text is None or "\0" in text:
-        raise UserError(f"{name} is not a text file: save it as CSV or JSON Lines, in UTF-8.")
-    return re.sub(r"\r\n?", "\n", text)
+    text = re.sub(r"\r\n?", "\n", text or "")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UserError(
+            f"{name} is not a text file, for line {line} holds a NUL: save it as CSV or JSON "
+            "Lines, in UTF-8."
+        )
+    return text

@@ -49,12 +49,13 @@ def _plots(report: Report, task: TaskResult) -> dict[str, str]:
         "Each method's rates. A line is the 95% interval, and a dashed one a limit that was set.": (
             plots.rates(task, report.gates, _PLOT_INCHES)
         ),
-        "How often the replies are wrong if the least confident are withheld.": (
+        "How often the replies are wrong if the least confident are withheld. Confidence is the "
+        "mean log-probability of a reply's tokens, or the best choice's lead over the next.": (
             plots.coverage([task], _PLOT_INCHES)
         ),
     }
     if len(task.methods) > 1:
-        caption = "Each method against plain. An interval that crosses zero allows no difference."
+        caption = "Each method against plain. Where a line crosses zero, the gap may be chance."
         figures[caption] = plots.differences([task], _PLOT_INCHES)
     return {caption: _data_uri(figure) for caption, figure in figures.items()}
 

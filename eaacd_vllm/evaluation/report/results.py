@@ -151,9 +151,10 @@ class Gate(BaseModel):
 
     def __str__(self) -> str:
         what = "correct" if self.flag == "--fail-under" else "made up"
+        where = "" if self.task == "custom" else f" on {self.task}"
         return (
             f"{'Passed' if self.passed else 'Failed'} {self.flag} {100 * self.limit:g}%: "
-            f"{100 * self.value:.1f}% of {self.method}'s replies on {self.task} are {what}."
+            f"{100 * self.value:.1f}% of {self.method}'s replies{where} are {what}."
         )
 
 
