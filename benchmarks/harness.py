@@ -8,6 +8,7 @@ from typing import Any
 
 import psutil
 import torch
+from tabulate import tabulate
 
 from tests.support.server import Server
 
@@ -57,5 +58,5 @@ def print_table(rows: list[dict[str, Any]]) -> None:
         return "-" if value is None else str(value)
 
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    lines = [columns, ["---"] * len(columns), *([cell(r.get(c)) for c in columns] for r in rows)]
-    print("\n".join(f"| {' | '.join(line)} |" for line in lines), end="\n\n", flush=True)
+    cells = [[cell(row.get(column)) for column in columns] for row in rows]
+    print(tabulate(cells, columns, "github", disable_numparse=True), end="\n\n", flush=True)
