@@ -1,6 +1,7 @@
 """Every query of the Grafana dashboard, against a real Prometheus that scrapes a real server."""
 
 import contextlib
+import copy
 import json
 import math
 import re
@@ -102,6 +103,20 @@ def test_panels_agree_with_the_trace(prometheus, trace):
         rates = [panel(title)[method] for method in ("eaacd", "plain")]
         seconds = prometheus.end - prometheus.start
         assert [rate * seconds for rate in rates] == pytest.approx(counts, rel=0.01)
+
+
+def test_skipped_tokens_are_shown_and_left_out_of_the_mean_mask(prometheus, trace, server):
+    later = copy.copy(prometheus)  # from the same start, so the traced request counts too
+    server.complete("Every token is skipped.", {"eaacd_min_lambda": 1}, max_tokens=3 * TOKENS)
+    later.end = later.next_scrape()
+    skipped, masked = (
+        later.query(PANELS[title][0]["expr"])["eaacd"]
+        for title in ("Tokens skipped", "Masked positions per token")
+    )
+    assert skipped == pytest.approx(0.75, rel=0.01)
+    assert masked == pytest.approx(
+        sum(len(s["masked_positions"]) for s in trace) / TOKENS, rel=0.01
+    )
 
 
 def test_the_model_menu_lists_the_model(prometheus, trace, server):
