@@ -14,6 +14,6 @@ def warn(message: str) -> None:
 
 class Warnings(list[str]):
     def __call__(self, message: str) -> None:
-        if message not in self:
+        if (message := printable(message)) not in self:
             warn(message)
             self.append(message)
