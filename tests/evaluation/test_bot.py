@@ -135,6 +135,14 @@ def test_a_stop_ends_the_reply_and_is_no_cut(bot, replies, tmp_path):
     assert [(row["reply"], row["cut off"]) for row in sheet(tmp_path / "out")][0] == ("", "no")
 
 
+def test_a_system_prompt_that_would_be_dropped_is_refused(bot, monkeypatch, capsys):
+    tokenize = Client.tokenize_chat
+    monkeypatch.setattr(Client, "tokenize_chat", lambda self, text, system: tokenize(self, text))
+    with pytest.raises(SystemExit, match="2"):
+        bot()
+    assert "drops system messages" in capsys.readouterr().err
+
+
 def test_tune_takes_the_same_flags_and_gates_its_pick(eaacd, planted, tmp_path):
     flags = ("--data", planted, "--output", tmp_path / "t.json", "--methods", "eaacd")
     printed = eaacd("tune", *flags, "--fail-under", "100%")

@@ -56,6 +56,20 @@ def test_expert_signals_are_kept_only_if_they_win(weight, kept):
     assert fitted.notes[0].startswith("Kept expert" if kept else "Dropped expert")
 
 
+def test_no_fold_divides_a_group(monkeypatch):
+    traces, wrong, _ = simulate(200, 0)
+    groups, seen, predict = np.arange(200) // 4, [], calibration.cross_val_predict
+
+    def recording(*arguments, cv, **options):
+        seen.extend(folds := list(cv))
+        return predict(*arguments, cv=folds, **options)
+
+    monkeypatch.setattr(calibration, "cross_val_predict", recording)
+    calibration.fit(traces, list(wrong), 0.2, "a/model", "eaacd", groups.tolist())
+    assert len(seen) >= 5
+    assert not any(set(groups[fitted]) & set(groups[tested]) for fitted, tested in seen)
+
+
 def test_any_methods_trace_gets_a_risk():
     traces, wrong, _ = simulate(1000, 0, expert_weight=6)
     model = fit(traces, wrong).model
