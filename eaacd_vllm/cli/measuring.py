@@ -15,7 +15,7 @@ from eaacd_vllm.evaluation.report import display, gates, sheet
 from eaacd_vllm.evaluation.report.results import Report, TaskResult
 from eaacd_vllm.evaluation.run.contenders import Contender
 from eaacd_vllm.evaluation.run.journal import Journal
-from eaacd_vllm.evaluation.run.runner import Runner
+from eaacd_vllm.evaluation.run.runner import TaskRunner
 from eaacd_vllm.evaluation.warning import Warnings
 
 
@@ -45,8 +45,8 @@ class Measurement:
             self.warn(f"{task.name} gives answers away by a format cue: {cues}. {use_of_cues}")
         return data
 
-    def runner(self, methods: Sequence[Contender]) -> Runner:
-        runner = Runner(
+    def runner(self, methods: Sequence[Contender]) -> TaskRunner:
+        runner = TaskRunner(
             self.client,
             Journal(self.folder, self.client.setup, self.warn),
             self.args.concurrency,

@@ -18,7 +18,7 @@ from eaacd_vllm.evaluation.data.dataset import PUBLISHED, Dataset
 from eaacd_vllm.evaluation.report import stats
 from eaacd_vllm.evaluation.report.summary import summarise
 from eaacd_vllm.evaluation.run.contenders import Contender
-from eaacd_vllm.evaluation.run.runner import Runner
+from eaacd_vllm.evaluation.run.runner import TaskRunner
 from eaacd_vllm.evaluation.tuning import Tuned, halves
 from eaacd_vllm.risk import Feature, RiskModel, Term, Trace
 
@@ -47,7 +47,7 @@ def check(data: Dataset) -> None:
         )
 
 
-def tune(runner: Runner, data: Dataset, method: Contender, error_rate: float) -> Tuned:
+def tune(runner: TaskRunner, data: Dataset, method: Contender, error_rate: float) -> Tuned:
     """Fit on half of the questions, and report on the other half."""
     fitting, held_out = (replace(data, sample=half) for half in halves(data))
     outcomes = runner.run(fitting, [method], traced=True)[PUBLISHED][method.label]

@@ -16,7 +16,7 @@ from eaacd_vllm.evaluation.report.results import TaskResult
 from eaacd_vllm.evaluation.report.summary import summarise
 from eaacd_vllm.evaluation.report.verdict import cut_caveat
 from eaacd_vllm.evaluation.run.contenders import PLAIN, Contender
-from eaacd_vllm.evaluation.run.runner import Runner
+from eaacd_vllm.evaluation.run.runner import TaskRunner
 from eaacd_vllm.options import CONFIG_VERSION
 
 # Below this, even a candidate that fixed every item of the second half could not be confirmed.
@@ -54,7 +54,7 @@ def halves(data: Dataset) -> tuple[list[int], list[int]]:
     return parts
 
 
-def tune(runner: Runner, data: Dataset, methods: Sequence[Contender]) -> Tuned:
+def tune(runner: TaskRunner, data: Dataset, methods: Sequence[Contender]) -> Tuned:
     def measure(sample: list[int], contenders: Sequence[Contender], name: str) -> TaskResult:
         part = data.fair(sample)
         (found,) = summarise(part, runner.run(part, contenders))

@@ -30,7 +30,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Job:
+class ItemJob:
     """One item's work, planned before the clock starts."""
 
     run: Callable[[], Sequence[Score] | Reply]
@@ -50,15 +50,15 @@ class Asker:
         self.client, self.traced = prompts.client, traced
         self._identity = method.identity(self.client)
 
-    def scoring(self, prompt: str, question: str, choices: Sequence[str]) -> Job:
+    def scoring(self, prompt: str, question: str, choices: Sequence[str]) -> ItemJob:
         context, endings = self.prompts.encode_choices(prompt, choices)
         if self.method.endorse:
-            return Job(lambda: self._score_endorsed(prompt, question, choices), [])
+            return ItemJob(lambda: self._score_endorsed(prompt, question, choices), [])
         known = [entry["tokens"] for entry in self.journal[key_of(self._identity, context)]]
         done = all(ending in known for ending in endings)
-        return Job(lambda: self._score(context, endings), [] if done else context)
+        return ItemJob(lambda: self._score(context, endings), [] if done else context)
 
-    def answering(self, prompt: str, question: str) -> Job:
+    def answering(self, prompt: str, question: str) -> ItemJob:
         context = self.prompts.encode(prompt, self.task.max_tokens)
         key = key_of(self._identity, context, self.task.max_tokens, self.task.stop, self.traced)
 
@@ -76,7 +76,7 @@ class Asker:
             text, confidence = entry["text"], entry["confidence"]
             return Reply(text, confidence, seconds, entry["trace"], entry.get("cut"))
 
-        return Job(run, [] if self.journal[key] else context)
+        return ItemJob(run, [] if self.journal[key] else context)
 
     def _once(self, key: str, ask: Callable[[], Json]) -> Json:
         return next(iter(self.journal[key]), None) or self.journal.add(key, **ask())

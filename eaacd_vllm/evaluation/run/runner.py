@@ -15,7 +15,7 @@ from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data.dataset import Dataset
 from eaacd_vllm.evaluation.data.item import Item
 from eaacd_vllm.evaluation.data.marks import Marks
-from eaacd_vllm.evaluation.run.asker import Asker, Job
+from eaacd_vllm.evaluation.run.asker import Asker, ItemJob
 from eaacd_vllm.evaluation.run.contenders import PLAIN, Contender
 from eaacd_vllm.evaluation.run.grading import Outcome, grade
 from eaacd_vllm.evaluation.run.journal import Journal
@@ -35,7 +35,7 @@ def _resumable() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Runner:
+class TaskRunner:
     client: Client
     journal: Journal
     concurrency: int = 64
@@ -97,7 +97,7 @@ class Runner:
             )
         return outcomes
 
-    def _prefill(self, pool: ThreadPool, jobs: list[Job], warm: set[tuple[int, ...]]) -> None:
+    def _prefill(self, pool: ThreadPool, jobs: list[ItemJob], warm: set[tuple[int, ...]]) -> None:
         """Cache the contexts before the clock starts, or the first method would pay for all."""
 
         def send(tokens: tuple[int, ...]) -> None:
@@ -108,7 +108,7 @@ class Runner:
         warm |= contexts
 
 
-def _plan(asker: Asker, data: Dataset, item: Item) -> Job:
+def _plan(asker: Asker, data: Dataset, item: Item) -> ItemJob:
     if not item.choices:
         return asker.answering(data.prompt(item), item.question)
     endings = [data.task.delimiter + (choice or " ") for choice in item.choices]
