@@ -76,24 +76,28 @@ def cpu_attention_with_kv_cache(
 ) -> None:
     if soft_cap or not causal or any(x is not None for x in (alibi, sinks, dynamic_causal)):
         raise NotImplementedError("The CPU platform has causal and sliding-window attention only.")
+    # Each request's row, its tokens in the batch, and the keys that they see. Blocks before a
+    # window may have been freed.
+    requests = [
+        (row, start, end, max(0, length - (end - start) - window + 1) if window > 0 else 0, length)
+        for row, (length, start, end) in enumerate(spans(seq_lens, query_start_loc))
+    ]
+    if query.dtype == torch.bfloat16:
+        from eaacd_vllm.cpu.decode_attention import decode_attention  # Numba is slow to import
+
+        if decoding := [(row, a, *keys) for row, a, b, *keys in requests if b - a == 1]:
+            out.copy_(decode_attention(query, key_cache, value_cache, block_table, decoding, scale))
+        requests = [request for request in requests if request[2] - request[1] != 1]
+
     block_size = key_cache.shape[2]
-    for row, (length, start, end) in enumerate(spans(seq_lens, query_start_loc)):
-        reach = window if window > 0 else length
-        first_query = length - (end - start)
-        first_key = max(0, first_query - reach + 1)  # earlier blocks may have been freed
+    for row, start, end, first_key, length in requests:
+        reach, first_query = window if window > 0 else length, length - (end - start)
         blocks = block_table[row, first_key // block_size : -(-length // block_size)]
         visible = slice(first_key % block_size, first_key % block_size + length - first_key)
         keys, values = (
             cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)[None, :, visible]
             for cache in (key_cache, value_cache)
         )
-        if end - start == 1 and query.dtype == torch.bfloat16:
-            # PyTorch's bfloat16 kernel is up to eight times as fast when the heads that share
-            # a key are the rows of one query.
-            queries = query[start].view(*keys.shape[:2], -1, query.shape[-1])
-            heads = F.scaled_dot_product_attention(queries, keys, values, scale=scale)
-            out[start] = heads.reshape(out.shape[1:])
-            continue
         mask = None
         if end - start > 1:
             distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)

@@ -1,8 +1,10 @@
 """Products with the model's weights, which take most of a step.
 
 With few rows, PyTorch's bfloat16 product is slow: it re-blocks the weight on every call. Packed
-once into oneDNN's own layout, the weight is only read, about three times as fast as in float32.
+once into oneDNN's own layout, the weight is only read.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +37,7 @@ def sliced_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return out if bias is None else out + bias
 
 
-def prepare_linear(layer: nn.Module, remove_weight: bool) -> None:
+def prepare_linear(layer: Any, remove_weight: bool) -> None:
     """Give a loaded layer its `cpu_linear`. vLLM has only an LM head keep its plain weight."""
     from vllm.config import CompilationMode, get_current_vllm_config
 

@@ -14,13 +14,14 @@ from eaacd_vllm.cpu.registry import op
 # vLLM passes one tensor for all of a layer's experts, which packed weights cannot be part of.
 # It gets a stand-in, by whose storage we find them.
 _PACKED: WeakKeyDictionary[UntypedStorage, list[Tensor]] = WeakKeyDictionary()
+_QUICKEST_ROWS = 4  # oneDNN streams a weight from memory a sixth faster for four rows than for one
 
 
 @op("out")
 def prepack_moe_weight(weight: Tensor, out: Tensor, isa: str) -> None:
     if can_pack(weight):
         # One NaN in the weight's shape takes no memory, and cannot be read by mistake.
-        out.set_(weight.new_full((1,), math.nan).expand_as(weight))
+        out.set_(weight.new_full((1,), math.nan).untyped_storage(), 0, weight.shape, (0, 0, 0))
         _PACKED[out.untyped_storage()] = [pack(expert) for expert in weight]
     else:
         out.copy_(weight)
@@ -45,8 +46,9 @@ def cpu_fused_moe(
     if len(x) == 1 and x.dtype == torch.bfloat16:
         # Beside products this quick, sorting and scattering would be a tenth of the time.
         used = experts.tolist()[0]
-        hidden = _swiglu(_project(gate_up, used, [x] * len(used)))
-        y = _project(down, used, hidden.split_with_sizes([1] * len(used))).float()
+        rows = _QUICKEST_ROWS if gate_up.untyped_storage() in _PACKED else 1
+        hidden = _swiglu(_project(gate_up, used, [torch.cat([x] * rows)] * len(used)))
+        y = _project(down, used, hidden.split_with_sizes([rows] * len(used)))[::rows].float()
         out.copy_(y.sum(0) if skip_weighting else weights @ y)
         return
 

@@ -1,0 +1,79 @@
+"""Attention for requests with one new token, read straight from a bfloat16 cache.
+
+PyTorch would copy each request's keys and values out of their blocks, and then spend longer on
+setting up its kernel than on the sums. Numba, which vLLM depends on, needs no C compiler.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_compiled = numba.njit(nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+_POOL = ThreadPoolExecutor()
+_KEYS_PER_THREAD = 2**14  # over all heads; with fewer, waking a thread costs more than it saves
+
+
+@_compiled
+def _widen(bits: np.uint16) -> np.float32:
+    return np.uint32(np.uint32(bits) << 16).view(np.float32)
+
+
+@_compiled
+def _attend(
+    queries: NDArray,  # [tokens, heads, D], float32 and scaled; each is replaced by its result
+    keys: NDArray,  # [blocks, kv heads, block size, D], as bits
+    values: NDArray,
+    table: NDArray,  # [requests, blocks]
+    requests: NDArray,  # [decoding requests, 4]: row of `table`, token, first key, end of keys
+    part: int,
+    parts: int,
+) -> None:
+    _, heads, size = queries.shape
+    _, kv_heads, block_size, _ = keys.shape
+    for job in range(part, len(requests) * heads, parts):
+        row, token, first, end = requests[job // heads]
+        query, kv_head = queries[token, job % heads], job % heads * kv_heads // heads
+        scores, top, total = np.empty(end, np.float32), np.float32(-np.inf), np.float32(0)
+        starts = range(first - first % block_size, end, block_size)
+        for start in starts:
+            block = np.ascontiguousarray(keys[table[row, start // block_size], kv_head])  # a view
+            for position in range(max(first, start), min(end, start + block_size)):
+                key, score = block[position - start], np.float32(0)
+                for i in range(size):
+                    score += query[i] * _widen(key[i])
+                scores[position], top = score, max(top, score)
+        query[:] = 0
+        for start in starts:
+            block = np.ascontiguousarray(values[table[row, start // block_size], kv_head])
+            for position in range(max(first, start), min(end, start + block_size)):
+                value, weight = block[position - start], np.exp(scores[position] - top)
+                total += weight
+                for i in range(size):
+                    query[i] += weight * _widen(value[i])
+        for i in range(size):
+            query[i] /= total
+
+
+def decode_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    table: Tensor,
+    requests: list[tuple[int, ...]],
+    scale: float,
+) -> Tensor:
+    """[tokens, heads, D] in float32, of which only the tokens of `requests` mean anything."""
+    out = query.float().contiguous().mul_(scale)
+    caches = (cache.view(torch.uint16).numpy() for cache in (key_cache, value_cache))
+    arrays = out.numpy(), *caches, table.contiguous().numpy(), np.array(requests)
+    keys = query.shape[1] * sum(end - first for *_, first, end in requests)
+    parts = min(torch.get_num_threads(), 1 + keys // _KEYS_PER_THREAD)
+    others = [_POOL.submit(_attend, *arrays, part, parts) for part in range(1, parts)]
+    _attend(*arrays, 0, parts)
+    for other in others:
+        other.result()
+    return out

@@ -1,0 +1,57 @@
+"""The CPU platform's paged attention, against the same in float64."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from eaacd_vllm.cpu.layer_ops import cpu_attention_with_kv_cache
+
+SCALE = 0.4
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize(("kv_heads", "size", "block_size"), [(6, 64, 16), (2, 20, 5)])
+@pytest.mark.parametrize("window", [-1, 1, 21])
+@pytest.mark.parametrize(
+    "requests",  # each one's new tokens and length
+    [[(1, 1)], [(1, 80), (7, 40), (1, 33), (3, 3)], [(1, 3000), (1, 17)]],
+    ids=["first token", "mixed", "long"],
+)
+def test_attention(two_threads, dtype, tolerance, kv_heads, size, block_size, window, requests):
+    torch.manual_seed(0)
+    new, lengths = zip(*requests, strict=True)
+    starts, blocks = np.cumsum([0, *new]).tolist(), math.ceil(max(lengths) / block_size)
+    table = torch.randperm(len(requests) * blocks, dtype=torch.int32).view(-1, blocks)
+    # As in vLLM, keys and values share their blocks. A slot that must not be read holds NaN.
+    cache = torch.full((table.numel(), kv_heads, 2, block_size, size), math.nan, dtype=dtype)
+    query = torch.randn(starts[-1], 12, size).to(dtype)[:, :6]
+
+    exact = []
+    for row, (count, length) in enumerate(requests):
+        pairs = torch.randn(length, kv_heads, 2, size).to(dtype)
+        distance = torch.arange(length - count, length)[:, None] - torch.arange(length)
+        seen = (distance >= 0) & (distance < (window if window > 0 else length))
+        at = seen.any(0).nonzero()[:, 0]
+        cache[table[row, at // block_size], :, :, at % block_size] = pairs[at]
+        keys, values = pairs.double().repeat_interleave(6 // kv_heads, 1).unbind(2)
+        scores = torch.einsum("thd,shd->hts", query[starts[row] :][:count].double(), keys) * SCALE
+        exact.append(
+            torch.einsum("hts,shd->thd", scores.where(seen, -math.inf).softmax(-1), values)
+        )
+
+    out = torch.empty(query.shape, dtype=dtype)
+    cpu_attention_with_kv_cache(
+        *(query, *cache.unbind(2), out, torch.tensor(starts), torch.tensor(lengths), SCALE, True),
+        *(None, window, table, 0, torch.empty(0), None, None, 1, 1, "auto"),
+    )
+    torch.testing.assert_close(out.double(), torch.cat(exact), atol=tolerance, rtol=tolerance)
