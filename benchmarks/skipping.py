@@ -37,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=chat.GRANITE)
     parser.add_argument("--output", type=Path, required=True)
-    parser.add_argument("--max-tokens", type=int, default=80)
+    parser.add_argument("--max-tokens", type=int, default=68)
     args = parser.parse_args()
 
     on, off, skipped = answer(locate(args.model), args.max_tokens)
