@@ -125,23 +125,6 @@ def test_the_compile_cache_is_keyed_by_the_taps(checkpoint):
     assert stock != eaacd != dola != stock
 
 
-def test_a_model_that_skips_the_taps(checkpoint, monkeypatch):
-    """As a graph compiled without them would."""
-    from eaacd_vllm.engine import taps
-
-    monkeypatch.setattr(taps._ResidualHook, "__call__", lambda *_: None)
-    with pytest.raises(UserError, match="skips eaacd-vllm's taps"):
-        load(checkpoint("granite"))
-
-
-def test_expert_outputs_that_do_not_add_up_to_the_block(checkpoint, monkeypatch):
-    from eaacd_vllm.models import FAMILIES, Family
-
-    monkeypatch.setitem(FAMILIES, "LlamaMoEForCausalLM", Family("without its score_scale_factor"))
-    with pytest.raises(UserError, match="self-check 'experts' failed"):
-        load(checkpoint("llama-moe"))
-
-
 def test_llama_moe_checkpoint_without_an_expert(tmp_path):
     weights = build_checkpoint("llama-moe", tmp_path) / "pytorch_model.bin"
     tensors = torch.load(weights)

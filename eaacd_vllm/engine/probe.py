@@ -17,12 +17,12 @@ _TAIL = 3  # tokens of each prompt in the last step of the prefill
 _COMMON_TOKENS = 4096  # tokenizers number frequent tokens first, and untrained ones last
 
 
-def steps(worker: Any, runner: Runner) -> Iterator[Any]:
+def steps(worker: Any, runner: Runner, seed: int) -> Iterator[Any]:
     """Runs prompts of several blocks, and yields vLLM's state after each forward pass.
 
     The prefill's chunks come first, then a last one that all prompts share, then a decode step.
     """
-    requests = _requests(runner)
+    requests = _requests(runner, seed)
     done = dict.fromkeys(requests, 0)
     tail = max(1, min(_TAIL, runner.max_num_tokens // len(requests)))
     schedule = [
@@ -58,18 +58,18 @@ def steps(worker: Any, runner: Runner) -> Iterator[Any]:
     runner.kv_connector.set_disabled(False)
 
 
-def _requests(runner: Runner) -> dict[str, NewRequestData]:
+def _requests(runner: Runner, seed: int = 0) -> dict[str, NewRequestData]:
     """The same on every rank. Blocks are dealt in falling order, so that a table matters."""
     pages = [group.block_size for group in runner.kv_cache_config.kv_cache_groups]
     free = list(range(1, min(runner.kv_cache_config.num_blocks, 1024)))
     vocab = min(_COMMON_TOKENS, runner.vllm_config.model_config.get_vocab_size())
     wanted = [2 * max(pages) + 2 * _TAIL, 4 * _TAIL]
-    requests = {}
+    requests, noise = {}, random.Random(seed)
     for index, length in enumerate(wanted[: min(runner.max_num_reqs, runner.max_num_tokens)]):
         room = len(free) // len(pages) * min(pages)
         if (length := min(length, runner.max_model_len - 2, room - 1)) < _TAIL:
             continue
-        name, prompt = f"_eaacd_probe_{index}", random.Random(index).choices(range(vocab), k=length)
+        name, prompt = f"_eaacd_probe_{index}", noise.choices(range(vocab), k=length)
         requests[name] = NewRequestData(
             req_id=name,
             prompt_token_ids=prompt,

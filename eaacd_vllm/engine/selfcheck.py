@@ -85,18 +85,20 @@ def _graphs(step: Step) -> Pairs:
 def _ranks(step: Step) -> Pairs:
     if get_tensor_model_parallel_world_size() == 1:
         return
-    decoder = step.decoder
-    stock = decoder.model.module.compute_logits(step.batch.hidden[[r.token for r in step.rows()]])
-    for job in (None, *step.jobs()):
-        ours = tree_leaves(decoder.graphs.run(job))[0][: len(job.columns)] if job else stock
-        yield ours.reshape(1, -1), _from_every_rank(ours)[0].reshape(1, -1)
+    # Logits alone would prove little: ranks gather them, even from states that differ.
+    found = [step.decoder.model.taps.streams[FINAL][[row.token for row in step.rows()]]]
+    for job in step.jobs():
+        leaves = tree_leaves(step.decoder.graphs.run(job))
+        found += [leaf[: len(job.columns)].clone() for leaf in leaves if leaf is not None]
+    ours = torch.cat([leaf.float().nan_to_num(0, 1e9, -1e9).flatten() for leaf in found])
+    yield ours[None], _from_every_rank(ours)[:1]
 
 
 class Check(NamedTuple):
     name: str
     claim: str
     flag: str  # to try if it fails
-    tolerance: float  # in 16-bit dtypes; docs/architecture.md gives the errors that were measured
+    tolerance: float  # in 16-bit dtypes; docs/performance.md gives the errors that were measured
     pairs: Callable[[Step], Pairs]
 
 
@@ -118,7 +120,9 @@ CHECKS = (
     Check(
         "graphs", "a replayed graph must equal the eager result", "--enforce-eager", 0.03, _graphs
     ),
-    Check("ranks", "every rank must get the same logits", "--disable-custom-all-reduce", 0, _ranks),
+    Check(
+        "ranks", "every rank must make the same choices", "--disable-custom-all-reduce", 0, _ranks
+    ),
 )
 
 
@@ -126,22 +130,25 @@ CHECKS = (
 def run(worker: Any) -> None:
     """Once the KV cache has its final size. Raises `UserError` on every rank, or on none."""
     runner, start = worker.model_runner, time.monotonic()
-    decoder = runner.decoder
     errors: dict[str, float] = {}
     with gpu_sync_allowed():
-        _check_plumbing(runner, decoder)
-        for step in _steps(worker):
-            for check in CHECKS:
-                for ours, expected in check.pairs(step):
-                    error = _error(ours, expected)
-                    _judge(check, error, runner)
-                    errors[check.name] = max(error, errors.get(check.name, 0.0))
-    decoder.counts.take()  # start-up is not traffic
+        _check_plumbing(runner, runner.decoder)
+        for check, error in measure(worker):
+            _judge(check, error, runner)
+            errors[check.name] = max(error, errors.get(check.name, 0.0))
+    runner.decoder.counts.take()  # start-up is not traffic
     set_random_seed(runner.vllm_config.model_config.seed)
     if worker.rank == 0:
         figures = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
         seconds = time.monotonic() - start
         logger.info("Decoding self-check passed in %.1f s; relative errors: %s", seconds, figures)
+
+
+def measure(worker: Any, seed: int = 0) -> Iterator[tuple[Check, float]]:
+    """Every comparison's error, on the prompts that `seed` draws."""
+    for step in _steps(worker, seed):
+        for check in CHECKS:
+            yield from ((check, _error(*pair)) for pair in check.pairs(step))
 
 
 def _check_plumbing(runner: Runner, decoder: Decoder) -> None:
@@ -156,21 +163,25 @@ def _check_plumbing(runner: Runner, decoder: Decoder) -> None:
         raise skipped_taps()
 
 
-def _steps(worker: Any) -> Iterator[Step]:
+def _steps(worker: Any, seed: int) -> Iterator[Step]:
     """The end of a prefill, which vLLM runs as a piecewise graph, and a decode step."""
     runner = worker.model_runner
     decoder, requests = runner.decoder, every_call(runner.decoder)
-    for state in probe.steps(worker, runner):
+    methods = {request.call.method: request for request in reversed(requests)}.values()
+    for state in probe.steps(worker, runner, seed):
         if decoder.model.taps.is_poisoned():
             raise skipped_taps()
         inputs = state.input_batch
         batch = runner.batch(inputs, state.hidden_states)
         spans = plan.spans(inputs, dict.fromkeys(inputs.req_ids, requests[0]))
         if len(decoder.graphs) or get_tensor_model_parallel_world_size() > 1:
-            for request in {request.call.method: request for request in requests}.values():
+            for request in methods:
                 decoder.run_weak_models(batch, [span._replace(request=request) for span in spans])
         if spans[0].samples:
-            yield Step(decoder, batch, spans)
+            yield (step := Step(decoder, batch, spans))
+            if inputs.num_tokens == len(spans):  # so that a broken method fails now
+                for request in methods:
+                    decoder.graphs.run(decoder.jobs.contrast(batch, step.rows(request)[:1]))
         decoder.model.taps.poison()
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.v1.worker.gpu_worker import Worker
 
-from eaacd_kernels.backend import INTERPRETED
+from eaacd_kernels.backend import INTERPRETED, uses_triton
 from eaacd_vllm.declarations import declarations
 from eaacd_vllm.engine import selfcheck, warmup
 from eaacd_vllm.engine.runner import DecodingRunner
@@ -63,10 +63,10 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
         server = decoder.server
         options = server.defaults.model_dump(exclude={"decoding"}) | server.startup.model_dump()
         unused = tuple(f"{name}_" for name in declarations() if name not in server.methods)
-        if self.device.type == "cuda":
-            backend = f"Triton, {len(decoder.graphs)} CUDA graphs"
-        else:
-            backend = "Triton's interpreter" if INTERPRETED else "PyTorch"
+        backend = "PyTorch"
+        if uses_triton(self.device):
+            backend = "Triton's interpreter" if INTERPRETED else "Triton"
+            backend += f", {len(decoder.graphs)} CUDA graphs"
         logger.info(
             "Decoding: methods %s (default %s); options %s; kernels %s; extra memory %.0f MiB%s",
             ", ".join(server.methods),

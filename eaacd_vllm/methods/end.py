@@ -26,6 +26,9 @@ class End(Method):
     def settings(self, options: Options) -> Sequence[float]:
         return (options.end_lambda,)
 
+    def variants(self) -> Sequence[Options]:
+        return [Options()] if self.residual_layers() else []
+
     def residual_layers(self) -> Sequence[int]:
         return even_layers(self.shape, "high")
 

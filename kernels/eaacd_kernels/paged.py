@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from eaacd_kernels.backend import dot
+from eaacd_kernels.backend import INTERPRETED, dot
 
 BLOCK_POSITIONS = 64
-_PROGRAMS = 256  # enough to fill a large GPU
+_PROGRAMS = 1 if INTERPRETED else 256  # enough to fill a large GPU
 MAX_SLICES = 32  # of one row's context
 _BLOCK_ROWS = 256  # rows that share their spare programs
 

@@ -1,6 +1,7 @@
 """Every kernel against its PyTorch twin, on drawn shapes."""
 
 import importlib
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -161,7 +162,8 @@ def assert_attention_agrees(lengths, group, kv_heads, size, window):
 )
 @example([2200, 3], 1, 1, 8, 2**30)  # more tiles than a row may have slices
 def test_attention(lengths, group, kv_heads, size, window):
-    assert_attention_agrees(lengths, group, kv_heads, size, window)
+    with patch("eaacd_kernels.paged._PROGRAMS", 256):  # a GPU's
+        assert_attention_agrees(lengths, group, kv_heads, size, window)
 
 
 @pytest.fixture

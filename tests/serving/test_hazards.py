@@ -213,6 +213,24 @@ def test_cut_off_is_taken_over_the_allowed_tokens(server, reference, options, co
     assert choice["token_ids"] == [allowed[step.logits[allowed].argmax()]]
 
 
+@each_cut_off
+def test_cut_off_is_taken_after_biases_and_penalties(server, reference, options):
+    options, prompt = options | {"plausibility": 1}, random_prompt(12, 6)
+    z = reference.steps(prompt, {"decoding": "plain"}, first=5)[0].plain
+    worst, *_, second, best = z.argsort().tolist()
+    for bias, token in (({worst: 100}, worst), ({best: -100}, second)):
+        (choice,) = server.complete(prompt, options, max_tokens=1, logit_bias=bias)
+        assert options["decoding"] == "end" or choice["token_ids"] == [token]
+        assert choice["token_ids"] != [best]  # END keeps the other tokens, at their plain logits
+
+    # With one plausible token at each step, a method can only follow the penalised plain logits.
+    penalised = {"max_tokens": 24, "repetition_penalty": 2.0, "frequency_penalty": 2.0}
+    ours, plain = (
+        server.complete(prompt, o, **penalised) for o in (options, {"decoding": "plain"})
+    )
+    assert options["decoding"] == "end" or ours[0]["token_ids"] == plain[0]["token_ids"]
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_one_token_prompt(server, reference, method):
     assert_matches_reference(server, reference, [42], {"decoding": method})

@@ -10,6 +10,7 @@ from tests.support.compare import (
     label,
     random_prompt,
 )
+from tests.support.plugins import plugged
 from tests.support.reference import Reference
 from tests.support.server import INTERPRETER, serve
 
@@ -17,14 +18,16 @@ PROMPT = random_prompt(30, 12)  # the interpreter takes most of a second for eac
 
 
 @pytest.fixture(scope="module", params=["qwen-small", "granite"])
-def served(request, checkpoint):
+def served(request, checkpoint, tmp_path_factory):
     path = checkpoint(request.param)
     on_gpu = torch.cuda.is_available()
     with serve(
         path,
         *("--decoding", "eaacd,scmoe,dola", "--dtype", "float32", "--max-model-len", 64),
         *("--max-num-batched-tokens", 8, "--max-num-seqs", 4, "--kv-cache-memory-bytes", 2**22),
-        env={"VLLM_GPU_SYNC_CHECK": "error"} if on_gpu else INTERPRETER,
+        *("--logits-processors", "tests.support.processor:OnlyOneToken"),
+        env=plugged(tmp_path_factory.mktemp("path"), {})
+        | ({"VLLM_GPU_SYNC_CHECK": "error"} if on_gpu else INTERPRETER),
     ) as server:
         assert "kernels Triton" in server.log()
         yield server, Reference(path)
@@ -68,3 +71,17 @@ def test_cut_off_with_constraints(served):
     )  # fmt: skip
     steps = reference.steps(PROMPT[:4] + choice["token_ids"][:1], options, 3, allowed=[15, 16])
     assert choice["token_ids"] == [15 + step.logits[15:17].argmax() for step in steps]
+
+
+def test_cut_off_is_taken_after_biases_and_custom_processors(served):
+    server, reference = served
+    options, prompt = {"decoding": "scmoe", "plausibility": 1}, PROMPT[:2]
+    z = reference.steps(prompt, {"decoding": "plain"})[-1].plain
+    worst, *_, second, best = z.argsort().tolist()
+    for more, body, token in (
+        ({"only_token": worst}, {}, worst),
+        ({}, {"logit_bias": {worst: 100}}, worst),
+        ({}, {"logit_bias": {best: -100}}, second),
+    ):
+        (choice,) = server.complete(prompt, options | more, max_tokens=1, **body)
+        assert choice["token_ids"] == [token]

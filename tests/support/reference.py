@@ -24,6 +24,7 @@ DEFAULTS = {
     "eaacd_gates": "group",
     "eaacd_experts": "all",
     "eaacd_reliability": "full",
+    "eaacd_min_lambda": 0,
     "cd_temperature": 0.5,
     "dola_layers": "low",
     "end_lambda": 1.0,
@@ -110,7 +111,7 @@ class Reference:
         penalties = (np.exp(log_high) * (log_high - log_softmax(centroids, -1))).sum(-1)
         low_logits = np.average(centroids, 0, penalties if penalties.sum() > 0 else None)
 
-        weight = step.uncertainty
+        weight = step.uncertainty * (step.uncertainty >= options["eaacd_min_lambda"])
         step.logits = (1 - weight) * step.plain + weight * (high_logits - low_logits)
         step.trace = {
             "high_group": high,

@@ -66,7 +66,7 @@ class Eaacd(Method):
 
     def variants(self) -> Sequence[Options]:
         return [
-            Options(eaacd_shadow=shadow, eaacd_groups=groups)
+            Options(eaacd_shadow=shadow, eaacd_groups=groups, eaacd_beta=1)  # masks something
             for groups in (self.server.startup.max_groups, self.server.defaults.eaacd_groups)
             for shadow in ("query", "none", "reencode")
         ]

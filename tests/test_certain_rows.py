@@ -1,0 +1,49 @@
+"""The bound behind the exact skip, against the worst that any experts could do."""
+
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from eaacd_kernels import contrast, skippable
+from eaacd_vllm.methods.head import Head
+
+ROWS = 200
+
+
+def test_no_state_changes_the_top_token_of_a_certain_row():
+    seen = {"certain": 0, "changed": 0}
+
+    @settings(max_examples=60, derandomize=True, deadline=None, database=None)
+    @given(
+        st.integers(0, 2**31),
+        st.integers(2, 60),
+        st.integers(2, 16),
+        st.floats(0.1, 8),
+        st.sampled_from([torch.float32, torch.bfloat16]),
+    )
+    def check(seed, vocab, size, scale, dtype):
+        noise = torch.Generator().manual_seed(seed)
+
+        def drawn(*shape):
+            return torch.randn(shape, generator=noise)
+
+        weight, gamma = (drawn(vocab, size) + drawn(size)).to(dtype), 1 + drawn(size) / 2
+        head = Head(weight, scale)
+        hidden = F.rms_norm(drawn(ROWS, size), [size], gamma)
+        z, ones = head.project(hidden), torch.ones(ROWS)
+        certain = skippable(z, torch.arange(ROWS), ones, 0 * ones, head.reach(gamma)) >= 0
+
+        # For each rival, the high state leans wholly to it, and the low one wholly away.
+        towards = (weight[None].float() - weight[z.argmax(-1), None].float()) * gamma  # [R, V, D]
+        high = F.rms_norm(towards, [size], gamma)
+        mixed = torch.stack([hidden[:, None].expand_as(high), high, 0 * high, -2 * high], 2)
+        projected = head.project(mixed.flatten(0, 1))
+        logits = contrast(projected, torch.ones(len(projected), dtype=torch.int32)).logits
+        changed = (logits.argmax(-1).view(ROWS, vocab) != z.argmax(-1, keepdim=True)).any(-1)
+        assert not (certain & changed).any()
+        seen["certain"] += int(certain.sum())
+        seen["changed"] += int(changed.sum())
+
+    check()
+    assert min(seen.values()) > 1000

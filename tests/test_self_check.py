@@ -1,0 +1,169 @@
+"""Faults that show only once the model is loaded. Each is planted, and must stop the start.
+
+Those that need graphs are in rehearsal/test_planted.py.
+"""
+
+import dataclasses
+
+import pytest
+import torch
+
+import eaacd_vllm
+from eaacd_vllm.errors import UserError
+from tests.support import uneven_ranks
+from tests.support.checkpoints import build_checkpoint
+from tests.support.plugins import plugged
+from tests.support.server import serve
+
+
+@pytest.fixture(autouse=True)
+def in_this_process(monkeypatch):
+    monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    eaacd_vllm.register()
+
+
+def load(model, decoding="eaacd", dtype="float32", **more):
+    from vllm import LLM
+
+    return LLM(str(model), decoding=decoding, kv_cache_memory_bytes=2**24, dtype=dtype, **more)
+
+
+each_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+
+
+def test_a_healthy_start_leaves_no_trace(checkpoint):
+    from vllm import SamplingParams
+
+    from eaacd_vllm.engine import probe
+
+    llm = load(checkpoint("granite"), "eaacd,scmoe,end")  # too few layers for END to run
+    runner = llm.llm_engine.model_executor.driver_worker.model_runner
+    counts = runner.decoder.counts.take()
+    assert not any(count for method in counts.values() for count in method.values())
+    assert not runner.req_states.req_id_to_index
+
+    longest = next(iter(probe._requests(runner).values()))
+    assert len(longest.block_ids[0]) >= 3
+    prompt = {"prompt_token_ids": longest.prompt_token_ids}
+    first, again = (llm.generate(prompt, SamplingParams(max_tokens=1))[0] for _ in range(2))
+    assert first.num_cached_tokens == 0 < again.num_cached_tokens
+
+
+@each_dtype
+def test_a_shadow_that_reads_the_wrong_blocks(checkpoint, monkeypatch, dtype):
+    from eaacd_vllm.engine.passes.kv import Caches
+
+    table = Caches._table
+    monkeypatch.setattr(Caches, "_table", lambda *args: table(*args).roll(1, 1))
+    with pytest.raises(UserError, match=r"'shadow' failed.* error is \d.* --attention-backend"):
+        load(checkpoint("granite"), dtype=dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("model", "family", "scale"),
+    [
+        ("granite", "GraniteMoeForCausalLM", "residual_scale"),
+        ("llama-moe", "LlamaMoEForCausalLM", "output_scale"),
+    ],
+)
+def test_a_family_without_its_scale(checkpoint, monkeypatch, model, family, scale, dtype):
+    from eaacd_vllm.models import FAMILIES
+
+    monkeypatch.setitem(FAMILIES, family, dataclasses.replace(FAMILIES[family], **{scale: None}))
+    with pytest.raises(UserError, match=r"'experts' failed.* error is \d.* --moe-backend"):
+        load(checkpoint(model), dtype=dtype)
+
+
+def test_a_router_that_is_not_the_models(checkpoint, monkeypatch):
+    from eaacd_vllm.models.final_layer import FinalLayer
+
+    def with_the_first_router(self, model, *args, build=FinalLayer.__init__):
+        build(self, model, *args)
+        self.gate = model.model.layers[0].mlp.gate
+
+    monkeypatch.setattr(FinalLayer, "__init__", with_the_first_router)
+    with pytest.raises(UserError, match="'experts' failed"):
+        load(checkpoint("qwen-small"))
+
+
+def test_ranks_that_disagree(checkpoint, tmp_path):
+    flags = ("--decoding", "eaacd", "--tensor-parallel-size", 2, "--kv-cache-memory-bytes", 2**24)
+    env = plugged(tmp_path, uneven_ranks.ENTRY_POINTS)
+    with (
+        pytest.raises(RuntimeError, match="'ranks' failed.* --disable-custom-all-reduce"),
+        serve(checkpoint("qwen-small"), *flags, "--dtype", "float32", env=env),
+    ):
+        pass
+
+
+def test_a_model_that_skips_the_taps(checkpoint, monkeypatch):
+    """As a graph compiled without them would."""
+    from eaacd_vllm.engine import taps
+
+    monkeypatch.setattr(taps._ResidualHook, "__call__", lambda *_: None)
+    with pytest.raises(UserError, match="skips eaacd-vllm's taps"):
+        load(checkpoint("granite"))
+
+
+def test_an_unknown_cache_layout(checkpoint, monkeypatch):
+    from eaacd_vllm.engine.passes import kv
+
+    monkeypatch.setattr(kv, "_split", lambda storage: storage.chunk(2, 3))  # a GPU's
+    with pytest.raises(UserError, match="cannot read the KV cache of CPU_ATTN"):
+        load(checkpoint("granite"))
+
+
+def test_a_dense_last_layer(tmp_path):
+    with pytest.raises(UserError, match="whose last layer is a mixture of experts"):
+        load(build_checkpoint("qwen-small", tmp_path, mlp_only_layers=[1]))
+
+
+ATTENTION = "model.layers.0.self_attn.attn"
+KERNEL = "model.layers.1.mlp.experts.routed_experts.quant_method"
+
+
+@pytest.mark.parametrize(
+    ("decoding", "path", "name", "value", "message"),
+    [
+        ("eaacd", "logits_processor", "soft_cap", 30.0, "plain linear LM head"),
+        ("eaacd", "lm_head", "weight", torch.zeros(1, dtype=torch.int8), "plain linear LM head"),
+        ("eaacd", ATTENTION, "kv_cache_dtype", "fp8", "quantised KV cache"),
+        ("eaacd", f"{ATTENTION}.impl", "sinks", torch.zeros(4), "ALiBi, sinks or soft caps"),
+        ("eaacd", f"{ATTENTION}.impl", "logits_soft_cap", 50.0, "ALiBi, sinks or soft caps"),
+        ("eaacd", KERNEL, "is_monolithic", True, "hides its routing; pass --moe-backend"),
+        ("scmoe", KERNEL, "is_monolithic", True, "hides its routing; pass --moe-backend"),
+    ],
+)
+def test_what_a_checkpoint_or_a_kernel_may_turn_out_to_be(
+    checkpoint, monkeypatch, decoding, path, name, value, message
+):
+    from operator import attrgetter
+
+    from eaacd_vllm.engine.decoder import Decoder
+
+    def on_a_changed_model(self, runner, server, build=Decoder.__init__):
+        part = attrgetter(path)(runner.get_model())
+        part.__class__ = type("Changed", (type(part),), {name: property(lambda _: value)})
+        build(self, runner, server)
+
+    monkeypatch.setattr(Decoder, "__init__", on_a_changed_model)
+    with pytest.raises(UserError, match=message):
+        load(checkpoint("qwen-small"), decoding)
+
+
+def test_a_vllm_that_lacks_a_name_we_use(checkpoint, monkeypatch):
+    from eaacd_vllm.engine import stock
+
+    monkeypatch.setitem(stock._Sampler.__annotations__, "renamed", int)
+    with pytest.raises(UserError, match="has no runner.sampler.renamed"):
+        load(checkpoint("granite"))
+
+
+def test_a_method_that_asks_for_more_than_it_declares(checkpoint, monkeypatch):
+    from eaacd_vllm.methods import Temper
+
+    monkeypatch.setattr(Temper, "__call__", lambda self, rows, *_: rows.attention())
+    with pytest.raises(UserError, match="temper does not declare its attention"):
+        load(checkpoint("granite"))
