@@ -131,7 +131,7 @@ class Decoder:
         if len(rows) < size:
             out = stock().float()
         else:
-            out = self.reach.new_empty(size, self.model.head.vocab)
+            out = self.reach.tokens.new_empty(size, self.model.head.vocab)
         for alike in calls:
             places = self._upload([place(row) for row in alike], torch.int64)
             out[places] = logits_of(alike)[: len(alike)]

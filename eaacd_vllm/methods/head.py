@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eaacd_kernels import expert_entropy, geometry, merge_entropy
+from eaacd_kernels import Reach, expert_entropy, geometry, merge_entropy
 
 _CHUNK = 4096  # rows of the head that are widened at once
 
@@ -59,12 +59,15 @@ class Head:
         offsets = torch.sub(hidden, mean, out=rounded.new_empty(hidden.shape))
         return geometry(mean @ exact, offsets @ rounded, self.scale * math.sqrt(self.vocab))
 
-    def reach(self, gamma: Tensor) -> Tensor:
-        """n_v [V]: how far apart two states, RMS-normed with weight `gamma`, can put a logit."""
+    def reach(self, gamma: Tensor) -> Reach:
+        """How far apart two states, RMS-normed with weight `gamma`, can put the logits."""
+        gains = gamma.float() * (2 * self.scale * math.sqrt(len(gamma)))
         total = self._unpadded.sum(0, dtype=torch.float32)
         mean = self.gather(total[:, None]).sum(-1) / self.vocab
-        norms = [((rows - mean) * gamma).norm(dim=-1) for rows in self.weight.split(_CHUNK)]
-        return self.gather(torch.cat(norms))[: self.vocab] * (2 * self.scale * len(gamma) ** 0.5)
+        norms = [((rows - mean) * gains).norm(dim=-1) for rows in self.weight.split(_CHUNK)]
+        tokens = self.gather(torch.cat(norms))
+        whole = len(tokens) == len(self.weight)  # else a pair of rows may be on two ranks
+        return Reach(tokens[: self.vocab], self.weight.contiguous() if whole else None, gains)
 
     @cached_property
     def factor(self) -> tuple[Tensor, Tensor]:

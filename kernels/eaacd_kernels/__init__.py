@@ -18,12 +18,13 @@ from eaacd_kernels.masked_attention import masked_attention
 from eaacd_kernels.mix import mix_experts
 from eaacd_kernels.paged import PagedKV
 from eaacd_kernels.reliability import reliability
-from eaacd_kernels.skip import skippable
+from eaacd_kernels.skip import Reach, skippable
 from eaacd_kernels.states import Readout, Route, expert_states
 from eaacd_kernels.tally import tally
 
 __all__ = [
     "PagedKV",
+    "Reach",
     "Readout",
     "Route",
     "attention_weights",

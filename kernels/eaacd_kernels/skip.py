@@ -1,14 +1,17 @@
 """Finds the rows that need no contrast, from their plain logits alone.
 
-A contrast that moves token v's logit by at most n_v keeps the top token a if, for every other v,
+A contrast that moves token v's logit against the top token a's by at most d_av keeps a on top if
 
-    (1 − λ)·(z_a − z_v) > λ·(n_a + n_v)
+    (1 − λ)·(z_a − z_v) > λ·d_av        for every other v, with d_av = ‖(W_a − W_v)∘g‖
+
+Nearly every v is settled by d_av ≤ n_a + n_v, with no read of W. Only the rivals left need d_av.
 
 The contrast would round z its own way, so the gap is taken smaller, and λ larger, by
 `_slack` × max(|z_a|, 1): two units in the last place of the logits.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,7 +20,8 @@ from torch import Tensor
 
 from eaacd_kernels.backend import dispatch
 
-_BLOCK_V = 8192
+MOST_RIVALS = 512  # a row with more is hardly ever certain
+_BLOCK_V, _BLOCK_N, _BLOCK_D = 8192, 32, 256
 _LAMBDA_ERROR = 1e-5  # of a float32 entropy near 0
 
 
@@ -25,21 +29,34 @@ def _slack(dtype: torch.dtype) -> float:
     return 2 * max(torch.finfo(dtype).eps, 1e-4)  # float32 loses more in the sum than at its end
 
 
+class Reach(NamedTuple):
+    tokens: Tensor  # [V]: n_v
+    weight: Tensor | None  # [V, D]: W, or None to make do with n_v
+    gains: Tensor  # [D], float32: g
+
+
 def skippable_torch(
-    logits: Tensor, places: Tensor, exact: Tensor, below: Tensor, reach: Tensor
+    logits: Tensor, places: Tensor, exact: Tensor, below: Tensor, reach: Reach
 ) -> Tensor:
     """[R]: λ for each row `places` [R] of `logits` [N, V] that can skip, and −1 for the others.
 
     A row can if its λ is under `below` [R], or if `exact` [R] is set and its top token is certain.
-    `reach` [V] holds n_v.
     """
     z = logits[places].float()
     weight = torch.special.entr(z.softmax(-1)).sum(-1, keepdim=True) / math.log(z.shape[-1])
     top, best = z.max(-1, keepdim=True)
     slack = _slack(logits.dtype) * top.abs().clamp(min=1)
     most = (weight * (1 + slack) + _LAMBDA_ERROR).clamp(max=1)
-    beaten = (1 - most) * (top - slack - z) > most * (reach[best] + reach)
-    certain = beaten.scatter_(-1, best, True).all(-1)
+    lead, loose = (1 - most) * (top - slack - z), reach.tokens[best] + reach.tokens
+    rivals = ~(lead > most * loose).scatter_(-1, best, True)
+    if reach.weight is not None:
+        few = (rivals.sum(-1) <= MOST_RIVALS) & (exact > 0)
+        for row in few.nonzero()[:, 0].tolist():
+            v = rivals[row].nonzero()[:, 0]
+            apart = (reach.weight[v].float() - reach.weight[best[row]]) * reach.gains
+            tight = apart.norm(dim=-1) + _slack(logits.dtype) * loose[row, v]
+            rivals[row, v] = ~(lead[row, v] > most[row] * tight)
+    certain = ~rivals.any(-1)
     return weight[:, 0].where((weight[:, 0] < below) | (certain & (exact > 0)), -1)
 
 
@@ -50,13 +67,20 @@ def _skippable_kernel(
     exact: tl.tensor,
     below: tl.tensor,
     reach: tl.tensor,
+    head: tl.tensor,
+    gains: tl.tensor,
+    listed: tl.tensor,
     out: tl.tensor,
     row_stride: int,
     vocab: int,
     log_vocab: float,
     relative_slack: float,
     lambda_error: float,
+    D: tl.constexpr,
+    MOST_RIVALS: tl.constexpr,
     BLOCK_V: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     logits += tl.load(places + row).to(tl.int64) * row_stride
@@ -78,27 +102,50 @@ def _skippable_kernel(
     slack = relative_slack * tl.maximum(tl.abs(top), 1.0)
     most = tl.minimum(weight * (1 + slack) + lambda_error, 1.0)
     own_reach = tl.load(reach + best)
+    listed += row * MOST_RIVALS
     rivals = 0
     for start in range(0, vocab, BLOCK_V):
         token = start + tl.arange(0, BLOCK_V)
         other = (token < vocab) & (token != best)
         z = tl.load(logits + token, token < vocab, 0.0).to(tl.float32)
         bound = most * (own_reach + tl.load(reach + token, token < vocab, 0.0))
-        rivals += tl.sum((other & ~((1 - most) * (top - slack - z) > bound)).to(tl.int32), 0)
+        rival = (other & ~((1 - most) * (top - slack - z) > bound)).to(tl.int32)
+        found = tl.sum(rival, 0)
+        if (found > 0) & (rivals + found <= MOST_RIVALS):
+            tl.store(listed + rivals + tl.cumsum(rival, 0) - 1, token, rival > 0)
+        rivals += found
+
+    if head is not None:
+        tl.debug_barrier()  # other threads wrote the list
+        count = tl.where((rivals <= MOST_RIVALS) & (tl.load(exact + row) > 0), rivals, 0)
+        for first in range(0, count, BLOCK_N):
+            real = first + tl.arange(0, BLOCK_N) < count
+            v = tl.load(listed + first + tl.arange(0, BLOCK_N), real, 0).to(tl.int64)
+            square = tl.zeros([BLOCK_N], tl.float32)
+            for column in range(0, D, BLOCK_D):
+                d = column + tl.arange(0, BLOCK_D)
+                own = tl.load(head + best.to(tl.int64) * D + d, d < D, 0.0).to(tl.float32)
+                theirs = tl.load(head + v[:, None] * D + d[None, :], d[None, :] < D, 0.0)
+                apart = (theirs.to(tl.float32) - own[None, :]) * tl.load(gains + d, d < D, 0.0)
+                square += tl.sum(apart * apart, 1)
+            tight = tl.sqrt(square) + relative_slack * (own_reach + tl.load(reach + v))
+            lead = (1 - most) * (top - slack - tl.load(logits + v).to(tl.float32))
+            rivals -= tl.sum((real & (lead > most * tight)).to(tl.int32), 0)
 
     skips = (weight < tl.load(below + row)) | ((rivals == 0) & (tl.load(exact + row) > 0))
     tl.store(out + row, tl.where(skips, weight, -1.0))
 
 
 def skippable_triton(
-    logits: Tensor, places: Tensor, exact: Tensor, below: Tensor, reach: Tensor
+    logits: Tensor, places: Tensor, exact: Tensor, below: Tensor, reach: Reach
 ) -> Tensor:
     vocab = logits.shape[1]
-    out = reach.new_empty(len(places))
+    out = reach.tokens.new_empty(len(places))
+    listed = out.new_empty((len(places), MOST_RIVALS), dtype=torch.int32)
     _skippable_kernel[(len(places),)](
-        logits, places, exact, below, reach, out, logits.stride(0), vocab, math.log(vocab),
-        _slack(logits.dtype), _LAMBDA_ERROR, min(_BLOCK_V, triton.next_power_of_2(vocab)),
-        num_warps=16,
+        logits, places, exact, below, *reach, listed, out, logits.stride(0), vocab,
+        math.log(vocab), _slack(logits.dtype), _LAMBDA_ERROR, len(reach.gains), MOST_RIVALS,
+        min(_BLOCK_V, triton.next_power_of_2(vocab)), _BLOCK_N, _BLOCK_D, num_warps=16,
     )  # fmt: skip
     return out
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 from eaacd_kernels import PagedKV, Readout, Route
+from eaacd_kernels.skip import MOST_RIVALS, Reach
 
 ROWS, EXPERTS, SIZES = st.integers(1, 4), st.integers(2, 20), st.integers(2, 150)
 VOCABS = st.integers(2, 9000)
@@ -113,11 +114,28 @@ def test_skippable(vocab, dtype):
     places = torch.tensor([7, 7, 0, 1, 2, 3, 4, 5, 6, 3]).int()
     exact, below = torch.ones(10), torch.zeros(10)
     exact[[1, 9]], below[9] = 0, 0.5
-    args = (logits.to(dtype), places, exact, below, 20 * torch.rand(vocab))
+    args = (logits.to(dtype), places, exact, below, Reach(20 * torch.rand(vocab), None, exact))
     assert_twins_agree("skip", "skippable", *args)
     skips = twins("skip", "skippable")[0](*args) >= 0
     assert skips[[0, 9]].all()
     assert not skips[[1, 7, 8]].any()
+
+
+@drawn(st.integers(2, 600), st.integers(20, MOST_RIVALS - 1), DTYPES)
+@example(300, MOST_RIVALS - 1, torch.bfloat16)
+def test_skippable_measures_the_rivals_themselves(size, rivals, dtype):
+    """Tokens too close for n_v pass if their rows of the head are near, and they are few."""
+    vocab, rows = 9000, torch.arange(4)
+    top, far, *near = torch.randperm(vocab)[: MOST_RIVALS + 3].tolist()
+    weight = torch.randn(size) + 1e-3 * torch.randn(vocab, size)
+    weight[far] += 1e6
+    logits = torch.full((4, vocab), -1e4)
+    logits[:, top], logits[:, near[:rivals]] = 0, -12
+    logits[1, far], logits[2, near] = -12, -12
+    reach = Reach(torch.full((vocab,), 1e5 / 2), weight.to(dtype), torch.rand(size) + 0.5)
+    args = (logits.to(dtype), rows.int(), (rows != 3).float(), torch.zeros(4), reach)
+    assert_twins_agree("skip", "skippable", *args)
+    assert (twins("skip", "skippable")[0](*args) >= 0).tolist() == [True, False, False, False]
 
 
 @drawn(ROWS, VOCABS, st.none() | st.integers(0, 9000))
