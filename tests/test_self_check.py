@@ -50,6 +50,11 @@ def test_a_healthy_start_leaves_no_trace(checkpoint):
     assert first.num_cached_tokens == 0 < again.num_cached_tokens
 
 
+def test_the_smallest_engine_is_checked_too(checkpoint, caplog):
+    load(checkpoint("granite"), max_model_len=4, max_num_batched_tokens=1, max_num_seqs=1)
+    assert "relative errors: shadow" in caplog.text
+
+
 @each_dtype
 def test_a_shadow_that_reads_the_wrong_blocks(checkpoint, monkeypatch, dtype):
     from eaacd_vllm.engine.passes.kv import Caches

@@ -22,9 +22,11 @@ def steps(worker: Any, runner: Runner, seed: int) -> Iterator[Any]:
 
     The prefill's chunks come first, then a last one that all prompts share, then a decode step.
     """
-    requests = _requests(runner, seed)
+    if not (requests := _requests(runner, seed)):  # a context of one or two tokens
+        return
     done = dict.fromkeys(requests, 0)
-    tail = max(1, min(_TAIL, runner.max_num_tokens // len(requests)))
+    lengths = (request.prompt_len for request in requests.values())
+    tail = min(_TAIL, runner.max_num_tokens // len(requests), *lengths)
     schedule = [
         {name: min(runner.max_num_tokens, head - start)}
         for name, request in requests.items()
@@ -67,7 +69,7 @@ def _requests(runner: Runner, seed: int = 0) -> dict[str, NewRequestData]:
     requests, noise = {}, random.Random(seed)
     for index, length in enumerate(wanted[: min(runner.max_num_reqs, runner.max_num_tokens)]):
         room = len(free) // len(pages) * min(pages)
-        if (length := min(length, runner.max_model_len - 2, room - 1)) < _TAIL:
+        if (length := min(length, runner.max_model_len - 2, room - 1)) < 1:
             continue
         name, prompt = f"_eaacd_probe_{index}", noise.choices(range(vocab), k=length)
         requests[name] = NewRequestData(
