@@ -22,7 +22,12 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.line(tabulate(rows, "keys", "github", intfmt=","))
 
 
-@pytest.fixture(scope="session")
+def pytest_collection_modifyitems(items):
+    """The tests that wait for a start-up go last, so that the others run meanwhile."""
+    items.sort(key=lambda test: "started" in test.fixturenames)
+
+
+@pytest.fixture(scope="session", autouse=True)
 def outcome(request, tmp_path_factory):
     """A case's report. The cases of the selected tests start at once."""
     folder, pool = tmp_path_factory.mktemp("startups"), processes(JOBS)
