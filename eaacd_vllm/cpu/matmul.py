@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _TYPICAL_ROWS = 32  # oneDNN chooses the layout for these; any number of rows can use it
-_HEAD_SLICE = 1024
+_FEW_ROWS = range(2, 6)
 
 
 def can_pack(weight: Tensor) -> bool:
@@ -31,10 +31,16 @@ def packed_linear(x: Tensor, packed: Tensor, bias: Tensor | None = None) -> Tens
     return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
 
 
-def sliced_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """With few rows, MKL is up to twice as fast on slices of a weight as tall as an LM head."""
-    out = torch.cat([F.linear(x, rows) for rows in weight.split(_HEAD_SLICE)], -1)
-    return out if bias is None else out + bias
+def head_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """With few rows and a weight as tall as an LM head, oneDNN is twice as fast as MKL."""
+    if weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        return packed_linear(x, weight, bias)  # it takes a plain weight too
+    return F.linear(x, weight, bias)
+
+
+def expert_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """For a real row and its shadow, MKL is twice as fast with the weight on the left."""
+    return (weight @ x.T).T if len(x) in _FEW_ROWS else F.linear(x, weight)
 
 
 def prepare_linear(layer: Any, remove_weight: bool) -> None:
@@ -42,7 +48,7 @@ def prepare_linear(layer: Any, remove_weight: bool) -> None:
     from vllm.config import CompilationMode, get_current_vllm_config
 
     weight, is_head = layer.weight, not remove_weight
-    layer.cpu_linear = sliced_linear if is_head else F.linear
+    layer.cpu_linear = head_linear if is_head else F.linear
     if weight.is_meta or weight.ndim != 2 or not can_pack(weight):
         return
     if not is_head and get_current_vllm_config().compilation_config.mode != CompilationMode.NONE:

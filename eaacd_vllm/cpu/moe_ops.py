@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
 
-from eaacd_vllm.cpu.matmul import can_pack, pack, packed_linear
+from eaacd_vllm.cpu.matmul import can_pack, expert_linear, pack, packed_linear
 from eaacd_vllm.cpu.registry import op
 
 # vLLM passes one tensor for all of a layer's experts, which packed weights cannot be part of.
@@ -68,7 +68,7 @@ def _project(weight: Tensor, used: list[int], inputs: Sequence[Tensor]) -> Tenso
     pairs = zip(inputs, used, strict=True)
     if packed := _PACKED.get(weight.untyped_storage()):
         return torch.cat([packed_linear(rows, packed[expert]) for rows, expert in pairs])
-    return torch.cat([F.linear(rows, weight[expert]) for rows, expert in pairs])
+    return torch.cat([expert_linear(rows, weight[expert]) for rows, expert in pairs])
 
 
 def _swiglu(x: Tensor) -> Tensor:
