@@ -124,7 +124,7 @@ def _skippable_kernel(
             square = tl.zeros([BLOCK_N], tl.float32)
             for column in range(0, D, BLOCK_D):
                 d = column + tl.arange(0, BLOCK_D)
-                own = tl.load(head + best.to(tl.int64) * D + d, d < D, 0.0).to(tl.float32)
+                own = tl.load(head + tl.cast(best, tl.int64) * D + d, d < D, 0.0).to(tl.float32)
                 theirs = tl.load(head + v[:, None] * D + d[None, :], d[None, :] < D, 0.0)
                 apart = (theirs.to(tl.float32) - own[None, :]) * tl.load(gains + d, d < D, 0.0)
                 square += tl.sum(apart * apart, 1)
