@@ -12,8 +12,9 @@ import statistics
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -28,7 +29,8 @@ CASES = [{}, {"eaacd_shadow": "reencode"}, {"eaacd_shadow": "none"}, {"eaacd_gro
 LONG_CONTEXT, LONG_PROMPT = 40_960, 2_500  # the reference's memory grows with the prompt's square
 
 
-class Setup(NamedTuple):
+@dataclass(frozen=True)
+class Setup:
     model: str
     dtype: str
     compiled: bool
@@ -87,7 +89,7 @@ def check(path: Path, reference: Reference, setup: Setup) -> dict[str, Any]:
             errors.append(error := compare.error(top, step))
             unexcused += not error <= compare.TOLERANCE and step.margin >= compare.NEAR_TIE
     median = statistics.median(errors)
-    return setup._asdict() | {
+    return asdict(setup) | {
         "median error": median,
         "largest error": max(errors),
         "passed": bool(median <= BF16_TOLERANCE if setup.dtype == "bfloat16" else not unexcused),
