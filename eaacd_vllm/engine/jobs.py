@@ -3,7 +3,7 @@
 Padding repeats the last row's place, so it reads no other expert and no other page.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -44,6 +44,13 @@ class Jobs:
         sums = row.request.options.declaration.attention and row.request.call.shadow != "none"
         short = sums and get_tensor_model_parallel_world_size() > 1 and self.longest > _SHORT
         return [_SHORT, self.longest] if short else [self.longest]
+
+    def each_kind(self, batch: Batch, rows: Sequence[Row]) -> Iterator[Job]:
+        """Every kind of job that the call of `rows` can cause, to capture and to check."""
+        if rows[0].request.call.method in self.weak:
+            yield self.weak_pass(batch, rows)
+        for length in self.lengths(rows[0]) if self.is_static(rows[0]) else [0]:
+            yield self.contrast(batch, rows, length)
 
     def contrast(self, batch: Batch, rows: Sequence[Row], length: int = 0) -> Job:
         """`rows` share a call. `length` is the least context length to allow for."""

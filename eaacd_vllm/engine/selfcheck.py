@@ -42,13 +42,8 @@ class Step(NamedTuple):
 
     def jobs(self) -> Iterator[Job]:
         """One of each kind."""
-        jobs = self.decoder.jobs
         for request in every_call(self.decoder):
-            rows = self.rows(request)
-            if request.call.method in jobs.weak:
-                yield jobs.weak_pass(self.batch, rows)
-            for length in jobs.lengths(rows[0]) if jobs.is_static(rows[0]) else [0]:
-                yield jobs.contrast(self.batch, rows, length)
+            yield from self.decoder.jobs.each_kind(self.batch, self.rows(request))
 
 
 Pairs = Iterator[tuple[Tensor, Tensor]]  # ours, and what it should equal: each [rows, ...]

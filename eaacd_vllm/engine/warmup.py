@@ -103,15 +103,13 @@ def capture(runner: Runner, decoder: Decoder, stream: torch.cuda.Stream) -> int:
     """Capture the static calls and the weak passes, and return their graphs' size in bytes."""
     runner.block_tables.get_dummy_block_tables(1)  # points request 0 at the reserved block
     runner.input_buffers.input_ids[:1].zero_()
-    batch, work = _batch(runner, decoder, Caches(runner)), {}
-    for request in every_call(decoder):
-        row = Row(request, 0, 0, 0)
-        if request.call.method in decoder.jobs.weak:
-            job = decoder.jobs.weak_pass(batch, [row])
-            work[job.kind] = job
-        for length in decoder.jobs.lengths(row) if decoder.jobs.is_static(row) else ():
-            job = decoder.jobs.contrast(batch, [row], length)
-            work[job.kind] = job
+    batch = _batch(runner, decoder, Caches(runner))
+    work = {
+        job.kind: job
+        for request in every_call(decoder)
+        for job in decoder.jobs.each_kind(batch, [Row(request, 0, 0, 0)])
+        if job.kind is not None
+    }
     with measure_memory(runner.device) as memory:
         decoder.graphs.capture(list(work.values()), stream)
     return memory.held

@@ -12,7 +12,7 @@ from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods.base import Experts
 from eaacd_vllm.methods.head import Head
 from eaacd_vllm.models import Family
-from eaacd_vllm.models.moe_kernels import routes_to_one
+from eaacd_vllm.models.moe_kernels import check_routable, routes_to_one
 
 
 def lm_head(model: Any) -> Head:
@@ -56,8 +56,7 @@ class FinalLayer:
         self.max_tokens = max_tokens
 
         config, quant = self.moe.moe_config, self.moe.routed_experts.quant_method
-        if quant.is_monolithic:
-            raise UserError("This MoE kernel hides its routing; pass --moe-backend triton.")
+        check_routable(self.moe.routed_experts)
         # A kernel that assumes the configured top-k gets routes padded with experts at weight 0.
         self.routes_to_one = routes_to_one(self.moe.routed_experts)
         with final_norm.weight.device:

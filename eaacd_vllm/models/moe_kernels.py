@@ -14,6 +14,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
 
 from eaacd_vllm.declarations import Declaration
+from eaacd_vllm.errors import UserError
 
 # These take k from the routes that they are passed. Any other is assumed not to.
 _ANY_TOP_K = ("TritonExperts", "MarlinExperts", "TrtLlmFp8ExpertsModular")
@@ -41,6 +42,11 @@ def usable_moe_kernels(config: VllmConfig, methods: Iterable[Declaration]) -> It
         yield
     finally:
         RoutedExperts._get_quant_method = choose
+
+
+def check_routable(routed: RoutedExperts) -> None:
+    if routed.quant_method.is_monolithic:
+        raise UserError("This MoE kernel hides its routing; pass --moe-backend triton.")
 
 
 def routes_to_one(routed: RoutedExperts) -> bool:

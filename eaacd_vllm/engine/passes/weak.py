@@ -19,8 +19,8 @@ from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.engine.model import TappedModel, forward, uncompiled
 from eaacd_vllm.engine.passes.kv import Caches, check_attention
 from eaacd_vllm.engine.taps import SidePass, attention_layers, divert_attention
-from eaacd_vllm.errors import UserError
 from eaacd_vllm.models.amateur import load_amateur
+from eaacd_vllm.models.moe_kernels import check_routable
 from eaacd_vllm.options import ServerOptions
 
 
@@ -85,8 +85,7 @@ def weak_model(model: TappedModel, server: ServerOptions, declared: Declaration)
     else:
         for layer in module.model.layers:
             if moe := getattr(getattr(layer, model.family.block), "experts", None):
-                if moe.routed_experts.quant_method.is_monolithic:
-                    raise UserError("This MoE kernel hides its routing; pass --moe-backend triton.")
+                check_routable(moe.routed_experts)
                 _divert_routing(moe.router)
     return WeakModel(declared.name, module, config, model)
 
