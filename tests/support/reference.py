@@ -4,6 +4,7 @@ It imports nothing from the product.
 """
 
 import math
+import threading
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -65,10 +66,14 @@ class Reference:
     def __init__(self, model, amateur=None):
         self.model = ReferenceModel(model)
         self.amateur = amateur and ReferenceModel(amateur)
+        self._turn = threading.Lock()  # a run hangs hooks on the model, so threads take turns
 
     def steps(self, tokens, options=None, first=0, allowed=None):
         """A `Step` for what follows each position from `first` on."""
-        options = DEFAULTS | (options or {})
+        with self._turn:
+            return self._steps(tokens, DEFAULTS | (options or {}), first, allowed)
+
+    def _steps(self, tokens, options, first, allowed):
         main = self.model.run(tokens)
         weak = None
         if options["decoding"] == "scmoe":
