@@ -4,13 +4,16 @@ The server loads this module, so it needs no scikit-learn; `evaluation.calibrati
 """
 
 import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.options import Options
 
 Trace = list[dict[str, Any]]
 
@@ -30,50 +33,117 @@ Feature = Literal[
     "mean_penalty",
     "high_group_size",
     "masked_count",
+    "probe",
 ]
+LOGPROB_FEATURES: tuple[Feature, ...] = get_args(Feature)[:6]
+DISAGREEMENT_FEATURES: tuple[Feature, ...] = get_args(Feature)[6:8]
+EXPERT_FEATURES: tuple[Feature, ...] = get_args(Feature)[8:12]
+
+# These change how much is computed, and not the answer.
+_SHORTCUTS = ("eaacd_skip", "eaacd_entropies")
+
+
+class Signals(NamedTuple):
+    """All that the risk needs to know of one token. NaN stands for what a method lacks."""
+
+    plain_logprob: float
+    entropy: float
+    changed: float
+    logprob: float
+    reliability_gap: float = math.nan
+    mean_penalty: float = math.nan
+    high_group_size: float = math.nan
+    masked_count: float = math.nan
+    probe: float = math.nan
+
+    @classmethod
+    def of(cls, step: Mapping[str, Any]) -> Self:
+        """From an entry of a trace."""
+        signals = cls(
+            step["plain_logprob"],
+            step["lambda"],
+            float(step["token_id"] != step["plain_token_id"]),
+            step["logprob"],
+            probe=math.nan if step.get("probe") is None else step["probe"],
+        )
+        if not (step.get("penalties") and len(step["reliability"]) > 1):
+            return signals
+        return signals._replace(
+            reliability_gap=step["reliability"][0] - max(step["reliability"][1:]),
+            mean_penalty=fmean(step["penalties"]),
+            high_group_size=len(step["high_group"]),
+            masked_count=len(step["masked_positions"]),
+        )
+
+
+class Tally:
+    """A running summary of an answer, so that a stream's risk costs the same at every token."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._sums = [0.0] * len(Signals._fields)
+        self._first_logprob, self._min_logprob, self._max_entropy = 0.0, math.inf, -math.inf
+
+    def add(self, signals: Signals) -> None:
+        plain = max(signals.plain_logprob, LOWEST_LOGPROB)
+        logprob = max(signals.logprob, LOWEST_LOGPROB)
+        clipped = signals._replace(plain_logprob=plain, logprob=logprob)
+        self._sums = [total + value for total, value in zip(self._sums, clipped, strict=True)]
+        if not self.count:
+            self._first_logprob = plain
+        self._min_logprob = min(self._min_logprob, plain)
+        self._max_entropy = max(self._max_entropy, signals.entropy)
+        self.count += 1
+
+    def features(self) -> dict[Feature, float]:
+        """Without those that some token lacked."""
+        if not self.count:
+            return {}
+        mean = Signals(*(total / self.count for total in self._sums))
+        values: dict[Feature, float] = {
+            "mean_logprob": mean.plain_logprob,
+            "min_logprob": self._min_logprob,
+            "first_logprob": self._first_logprob,
+            "mean_entropy": mean.entropy,
+            "max_entropy": self._max_entropy,
+            "log_length": math.log(self.count),
+            "changed_share": mean.changed,
+            "logprob_shift": mean.logprob - mean.plain_logprob,
+        }
+        optional = (*EXPERT_FEATURES, "probe")
+        return values | {n: v for n in optional if not math.isnan(v := getattr(mean, n))}
+
+
+def features(trace: Trace) -> dict[Feature, float]:
+    tally = Tally()
+    for step in trace:
+        tally.add(Signals.of(step))
+    return tally.features()
+
+
+def _among(names: Sequence[Feature], trace: Trace) -> dict[Feature, float]:
+    return {name: value for name, value in features(trace).items() if name in names}
 
 
 def logprob_features(trace: Trace) -> dict[Feature, float]:
     """What the plain model thought of the answer. Every method's trace has these."""
-    logprobs = [max(step["plain_logprob"], LOWEST_LOGPROB) for step in trace]
-    entropies = [step["lambda"] for step in trace]
-    return {
-        "mean_logprob": fmean(logprobs),
-        "min_logprob": min(logprobs),
-        "first_logprob": logprobs[0],
-        "mean_entropy": fmean(entropies),
-        "max_entropy": max(entropies),
-        "log_length": math.log(len(trace)),
-    }
+    return _among(LOGPROB_FEATURES, trace)
 
 
 def disagreement_features(trace: Trace) -> dict[Feature, float]:
     """How far the method departed from plain decoding."""
-    return {
-        "changed_share": fmean(step["token_id"] != step["plain_token_id"] for step in trace),
-        "logprob_shift": fmean(
-            max(step["logprob"], LOWEST_LOGPROB) - max(step["plain_logprob"], LOWEST_LOGPROB)
-            for step in trace
-        ),
-    }
+    return _among(DISAGREEMENT_FEATURES, trace)
 
 
 def expert_features(trace: Trace) -> dict[Feature, float]:
     """What the expert groups did. Only EAACD's traces have these."""
-    if not all(step.get("penalties") and len(step["reliability"]) > 1 for step in trace):
-        return {}
-    return {
-        "reliability_gap": fmean(s["reliability"][0] - max(s["reliability"][1:]) for s in trace),
-        "mean_penalty": fmean(fmean(step["penalties"]) for step in trace),
-        "high_group_size": fmean(len(step["high_group"]) for step in trace),
-        "masked_count": fmean(len(step["masked_positions"]) for step in trace),
-    }
+    return _among(EXPERT_FEATURES, trace)
 
 
-def features(trace: Trace) -> dict[Feature, float]:
-    if not trace:
-        return {}
-    return logprob_features(trace) | disagreement_features(trace) | expert_features(trace)
+def shaping_options(options: Options) -> dict[str, Any]:
+    """The options that bear on a method's answers."""
+    keys = (key for key in options.declaration.keys if key not in _SHORTCUTS)
+    return {"plausibility": options.cutoff} | {key: getattr(options, key) for key in keys}
 
 
 class Term(BaseModel):
@@ -85,17 +155,36 @@ class Term(BaseModel):
     weight: float
 
 
+class Probe(BaseModel):
+    """A token's score is `weights` times the RMS-normed residual after `layer` decoder layers."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    layer: int = Field(ge=0)
+    weights: list[Annotated[float, Field(ge=-1e6, le=1e6)]] = Field(min_length=1)  # fit float32
+
+
 class RiskModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    version: Literal[1]
+    version: Literal[1, 2]
     model: str  # the checkpoint whose answers it was fitted on
+    fingerprint: str | None = None  # of its weights; where there is one, the name is only a label
     method: str
+    options: dict[str, str | int | float | None] = {}  # from `shaping_options`
     intercept: float
     terms: dict[Feature, Term]
     error_rate: float = Field(gt=0, lt=1)  # what the threshold was chosen for
+    confidence: float | None = Field(default=None, gt=0, lt=1)  # None: an estimate, as in version 1
     threshold: float = Field(ge=0, le=1)
+    probe: Probe | None = None
     fitted_on: list[str] = []  # digests of the questions, for evaluations to leave out
+
+    @model_validator(mode="after")
+    def _probe_has_its_term(self) -> Self:
+        if (self.probe is None) == ("probe" in self.terms):
+            raise ValueError("probe and terms.probe need each other")
+        return self
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -111,19 +200,59 @@ class RiskModel(BaseModel):
             cause = ": ".join([*map(str, first["loc"]), first["msg"]])
         raise UserError(f"{path} is not a risk model from `eaacd tune --risk` ({cause}).")
 
+    def check_model(self, name: str, fingerprint: str | None) -> None:
+        """Raise `UserError` unless this is the checkpoint that it was fitted on."""
+        if self.fingerprint and fingerprint:
+            if self.fingerprint != fingerprint:
+                raise UserError(
+                    f"The risk model was fitted on {self.model}, and {name} has other weights "
+                    f"(fingerprint {fingerprint}, not {self.fingerprint}); fit another with "
+                    "`eaacd tune --risk`."
+                )
+        elif self.model != name:
+            # A folder's name proves nothing: many are called checkpoint-500.
+            moved = f' If it only moved, add "fingerprint": "{fingerprint}" to the file.'
+            raise UserError(
+                f"The risk model was fitted on {self.model}, not {name}; fit another with "
+                f"`eaacd tune --risk`.{moved if fingerprint else ''}"
+            )
+
+    def mismatch(self, options: Options) -> str | None:
+        """Why its risks would not hold for answers under these options, if they would not."""
+        name, *settings = self.method.split(":")
+        if name != options.decoding:
+            return f"The risk model was fitted on answers of {name}, not {options.decoding}."
+        # Version 1 knows only the options in the method's label, such as eaacd:beta=2.
+        labelled = {key: value for key, _, value in (text.partition("=") for text in settings)}
+        fitted = self.options or ({"plausibility": 0} if name == PLAIN else {}) | labelled
+        for key, value in shaping_options(options).items():
+            expected = fitted.get(key, fitted.get(key.removeprefix(f"{name}_"), value))
+            if not _same(expected, value):
+                return f"The risk model was fitted on answers with {key}={expected}, not {value}."
+        return None
+
     def predict(self, trace: Trace) -> float:
         """The probability that the answer is wrong. No answer at all is certainly wrong."""
         return self.from_features(features(trace))
 
     def from_features(self, values: dict[Feature, float]) -> float:
-        if not values:
+        if not values or (self.probe and "probe" not in values):  # what cannot be judged is risky
             return 1.0
         # A feature that this method's trace lacks counts as average.
         log_odds = self.intercept + sum(
             term.weight * (values.get(name, term.mean) - term.mean)
             for name, term in self.terms.items()
         )
+        if math.isnan(log_odds):
+            return 1.0
         return 0.5 * (1 + math.tanh(log_odds / 2))  # the logistic function, free of overflow
 
     def abstains(self, risk: float) -> bool:
         return risk >= self.threshold
+
+
+def _same(written: Any, value: Any) -> bool:
+    try:
+        return float(written) == value
+    except (TypeError, ValueError):
+        return written == value
