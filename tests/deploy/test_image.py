@@ -22,7 +22,7 @@ def test_the_base_image_is_the_pinned_vllm():
 
 
 @pytest.mark.skipif(not IN_CI, reason="installs vLLM again, from uv's cache or not; set CI=true")
-def test_the_install_step_adds_only_the_plugin(tmp_path):
+def test_the_install_step_changes_none_of_vllms_packages(tmp_path):
     context = tmp_path / "context"
     context.mkdir()
     for name in re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.M):
@@ -42,7 +42,10 @@ def test_the_install_step_adds_only_the_plugin(tmp_path):
     run(*step.replace("/src", str(context)).split(), "--python", python)
 
     after = set(run("uv", "pip", "freeze", "--python", python).splitlines())
-    assert [line.split()[0] for line in before ^ after] == ["eaacd-vllm"]
+    assert {re.split("[ =]", line)[0] for line in before ^ after} == {
+        "eaacd-vllm",
+        "ahocorasick-rs",
+    }
     shutil.rmtree(context)
     probe = (
         "from importlib import metadata, resources;"
