@@ -41,14 +41,14 @@ def cpu_fused_moe(
     activation: str,
     isa: str,
 ) -> None:
-    if activation != "silu" or gate_up_bias is not None or down_bias is not None:
-        raise NotImplementedError("The CPU platform has SiLU experts without biases only.")
+    if (activate := _ACTIVATIONS.get(activation)) is None:
+        raise NotImplementedError(f"The CPU platform has no experts with {activation}.")
     if len(x) == 1 and x.dtype == torch.bfloat16:
         # Beside products this quick, sorting and scattering would be a tenth of the time.
         used = experts.tolist()[0]
         rows = _QUICKEST_ROWS if gate_up.untyped_storage() in _PACKED else 1
-        hidden = _swiglu(_project(gate_up, used, [torch.cat([x] * rows)] * len(used)))
-        y = _project(down, used, hidden.split_with_sizes([rows] * len(used)))[::rows].float()
+        hidden = _project(gate_up, gate_up_bias, used, [torch.cat([x] * rows)] * len(used))
+        y = _project(down, down_bias, used, activate(hidden).split(rows))[::rows].float()
         out.copy_(y.sum(0) if skip_weighting else weights @ y)
         return
 
@@ -56,21 +56,37 @@ def cpu_fused_moe(
     chosen, order = experts.flatten().sort(stable=True)
     used, counts = (t.tolist() for t in chosen.unique_consecutive(return_counts=True))
     tokens = order // experts.shape[1]
-    hidden = _swiglu(_project(gate_up, used, x.index_select(0, tokens).split_with_sizes(counts)))
-    y = _project(down, used, hidden.split_with_sizes(counts)).float()
+    inputs = x.index_select(0, tokens).split_with_sizes(counts)
+    hidden = activate(_project(gate_up, gate_up_bias, used, inputs))
+    y = _project(down, down_bias, used, hidden.split_with_sizes(counts)).float()
     if not skip_weighting:
         y *= weights.flatten()[order, None]
     out.copy_(torch.zeros(x.shape, dtype=torch.float32).index_add_(0, tokens, y))
 
 
-def _project(weight: Tensor, used: list[int], inputs: Sequence[Tensor]) -> Tensor:
+def _project(
+    weight: Tensor, bias: Tensor | None, used: list[int], inputs: Sequence[Tensor]
+) -> Tensor:
     """Each of `inputs` through its expert in `used`, concatenated."""
     pairs = zip(inputs, used, strict=True)
     if packed := _PACKED.get(weight.untyped_storage()):
-        return torch.cat([packed_linear(rows, packed[expert]) for rows, expert in pairs])
-    return torch.cat([expert_linear(rows, weight[expert]) for rows, expert in pairs])
+        parts = [packed_linear(rows, packed[expert]) for rows, expert in pairs]
+    else:
+        parts = [expert_linear(rows, weight[expert]) for rows, expert in pairs]
+    if bias is not None:
+        parts = [part + bias[expert] for part, expert in zip(parts, used, strict=True)]
+    return torch.cat(parts)
 
 
 def _swiglu(x: Tensor) -> Tensor:
     gate, up = x.chunk(2, -1)
     return F.silu(gate) * up
+
+
+def _clamped_swiglu(x: Tensor) -> Tensor:
+    """gpt-oss's, with the constants that vLLM's kernels fix. Its gates and values alternate."""
+    gate, up = x[..., ::2].clamp(max=7), x[..., 1::2].clamp(-7, 7)
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+
+
+_ACTIVATIONS = {"silu": _swiglu, "swigluoai": _clamped_swiglu}

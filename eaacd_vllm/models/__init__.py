@@ -17,6 +17,7 @@ class Family:
 
     name: str
     block: str = "mlp"  # the decoder layer's MoE block
+    gate: str = "gate"  # the block's layer that gives the router's logits
     residual_scale: str | None = None  # the decoder layer's factor on the block's output: ρ
     output_scale: str | None = None  # the block's factor on its routed experts' output
 
@@ -25,10 +26,17 @@ FAMILIES = {
     "Qwen2MoeForCausalLM": Family("Qwen1.5-MoE"),
     "Qwen3MoeForCausalLM": Family("Qwen3-MoE"),
     "LlamaMoEForCausalLM": Family("LLaMA-MoE", output_scale="score_scale"),
-    "GraniteMoeForCausalLM": Family("Granite MoE", "block_sparse_moe", "residual_multiplier"),
+    "GraniteMoeForCausalLM": Family(
+        "Granite MoE", "block_sparse_moe", residual_scale="residual_multiplier"
+    ),
     "MixtralForCausalLM": Family("Mixtral", "block_sparse_moe"),
     "OlmoeForCausalLM": Family("OLMoE"),
     "DeepseekForCausalLM": Family("DeepSeek-MoE"),
+    "DeepseekV2ForCausalLM": Family("DeepSeek-V2"),
+    "DeepseekV3ForCausalLM": Family("DeepSeek-V3, Kimi-K2"),
+    "Glm4MoeForCausalLM": Family("GLM-4.5 to 4.7"),
+    "MiniMaxM2ForCausalLM": Family("MiniMax-M2", "block_sparse_moe"),
+    "GptOssForCausalLM": Family("gpt-oss", gate="router"),
 }
 
 

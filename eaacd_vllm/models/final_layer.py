@@ -44,7 +44,8 @@ class FinalLayer:
         self.moe: Any = getattr(block, "experts", None)
         if self.moe is None:
             raise UserError("--decoding needs a model whose last layer is a mixture of experts.")
-        self.gate = block.gate if self.moe.gate is None else self.moe.gate
+        self.gate = getattr(block, family.gate) if self.moe.gate is None else self.moe.gate
+        self.sigmoid = self.moe.routed_experts.scoring_func == "sigmoid"
         self.block_norm, final_norm = layer.post_attention_layernorm, model.model.norm
         output_scale = getattr(block, family.output_scale) if family.output_scale else 1
         self.readout = Readout(
@@ -82,8 +83,11 @@ class FinalLayer:
         """Each expert's output [R, K, D], the shared expert's [R, D], and the real route."""
         norm = self.block_norm
         x = F.rms_norm(residual, residual.shape[-1:], norm.weight, norm.variance_epsilon)
-        logits, _ = self.gate(x)
+        logits = self.gate(x)
+        logits = logits[0] if isinstance(logits, tuple) else logits
         weights, chosen = self.moe.router.select_experts(hidden_states=x, router_logits=logits)
+        if self.sigmoid:  # whose softmax is then each score over their sum
+            logits = F.logsigmoid(logits.float())
         # Three dimensions keep a sum over ranks off the kernels that limit a row's width.
         outputs = tensor_model_parallel_all_reduce(self._every_expert(x))
         if (shared := self.moe.shared_experts) is not None:  # its wrapper is stateful

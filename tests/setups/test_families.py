@@ -25,7 +25,10 @@ def assert_family_matches(server, path):
         assert_matches_reference(server, reference, random_prompt(50), options)
 
 
-@pytest.mark.parametrize(("name", "flags"), [("olmoe", []), ("deepseek", ["--trust-remote-code"])])
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("olmoe", []), ("deepseek", ["--trust-remote-code"]), ("glm", []), ("minimax", [])],
+)
 def test_family(checkpoint, name, flags):
     with serve(checkpoint(name), *METHODS, *flags) as server:
         assert_family_matches(server, checkpoint(name))

@@ -4,6 +4,7 @@ Weights are far larger than a fresh model's, so that attention and logits are pe
 then non-empty, and the shadows differ.
 """
 
+import copy
 import json
 from pathlib import Path
 
@@ -42,6 +43,32 @@ QWEN = {
     "shared_expert_intermediate_size": 64,
     "norm_topk_prob": False,
 }
+SIGMOID = {
+    "n_routed_experts": 12,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+    "n_group": 3,
+    "topk_group": 2,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "beta_fast": 32.0, "beta_slow": 1.0}
+YARN |= {"factor": 4.0, "original_max_position_embeddings": CONTEXT // 4}
+# vLLM takes only the published sizes.
+LATENT = {
+    "num_attention_heads": 2,
+    "head_dim": 64,  # what transformers rotates
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
 # Name -> transformers' class prefix, and what differs from COMMON.
 NATIVE = {
     "qwen": ("Qwen2Moe", QWEN | {"num_hidden_layers": 7}),
@@ -73,6 +100,38 @@ NATIVE = {
             "norm_topk_prob": False,
         },
     ),
+    "glm": (
+        "Glm4Moe",
+        SIGMOID | {"attention_bias": True, "use_qk_norm": True, "partial_rotary_factor": 0.5},
+    ),
+    "minimax": (
+        "MiniMaxM2",
+        {
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
+            "rotary_dim": 16,
+            "scoring_func": "sigmoid",
+            "use_routing_bias": True,
+        },
+    ),
+    # Layers 0 and 2 slide, and 1 does not.
+    "gpt-oss": (
+        "GptOss",
+        {
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
+            "sliding_window": 20,
+            "rope_parameters": YARN | {"truncate": False},
+        },
+    ),
+    "deepseek-v2": (
+        "DeepseekV2",
+        SIGMOID
+        | LATENT
+        | {"scoring_func": "softmax", "topk_method": "group_limited_greedy"}
+        | {"norm_topk_prob": False, "q_lora_rank": None},
+    ),
+    "deepseek-v3": ("DeepseekV3", SIGMOID | LATENT | {"q_lora_rank": 48}),
     "dense": ("Llama", {"num_hidden_layers": 2, "num_attention_heads": 2}),
 }
 # Families that transformers lacks: LLaMA with other MLPs, written out by hand.
@@ -121,7 +180,7 @@ def build_checkpoint(name, path, **overrides):
         torch.manual_seed(0)
         if name in NATIVE:
             prefix, changes = NATIVE[name]
-            _random_model(prefix, COMMON | changes | overrides).save_pretrained(path)
+            _random_model(prefix, copy.deepcopy(COMMON | changes | overrides)).save_pretrained(path)
         else:
             _write_by_hand(COMMON | BY_HAND[name] | overrides, path)
     _byte_tokenizer().save_pretrained(path)
@@ -136,15 +195,23 @@ def _random_model(prefix, settings):
     config = getattr(transformers, f"{prefix}Config")(**settings)
     model = getattr(transformers, f"{prefix}ForCausalLM")(config)
     gains = {"q_proj": 2, "k_proj": 2, "lm_head": 3, "embed_tokens": 4, ".gate.": 2, "router": 2}
+    gains |= {"q_b_proj": 3}
+    if prefix == "GptOss":  # so that the activation's clamps bite
+        gains |= {"gate_up_proj": 4, "down_proj_bias": 2, "down_proj": 0.2}
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.data = (
                 2 if "q_norm" in name or "k_norm" in name else 1
             ) + 0.1 * weight.data.normal_()
+        elif "sinks" in name:  # about a head's largest score
+            weight.data = 6 + weight.data.normal_()
         else:
             weight.data = _random(
                 *weight.shape, gain=next((g for k, g in gains.items() if k in name), 1)
             )
+    for name, buffer in model.named_buffers():
+        if "e_score_correction_bias" in name:
+            buffer.normal_(std=0.2)
     if not config.tie_word_embeddings:
         # As in real heads, a direction common to all tokens spreads the experts' norms.
         model.lm_head.weight.data += _random(HIDDEN, gain=8)

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
+SIGMOID_ROUTERS = ("deepseek_v3", "glm4_moe", "minimax_m2")
+
 
 class HandwrittenBlock(torch.nn.Module):
     """LLaMA-MoE's and DeepSeek-MoE's blocks, from their papers, in transformers' interface."""
@@ -85,12 +87,15 @@ def block_of(layer):
 
 def route(block, x):
     """Router logits, then the weights and ids of the chosen experts."""
-    return (getattr(block, "router", None) or block.gate)(x)
+    bias = [block.e_score_correction_bias] if hasattr(block, "e_score_correction_bias") else []
+    return (getattr(block, "router", None) or block.gate)(x, *bias)
 
 
 def shared_output(block, x):
     if hasattr(block, "shared_expert"):
         return block.shared_expert_gate(x).sigmoid() * block.shared_expert(x)
+    if hasattr(block, "shared_experts"):
+        return block.shared_experts(x)
     return block.shared(x) if isinstance(block, HandwrittenBlock) else 0
 
 
@@ -126,10 +131,12 @@ class ReferenceModel:
             )
             return lambda _, args, kwargs: (args, kwargs | {"attention_mask": mask[None, None]})
 
-        def weak(block, args, _):
+        def weak(block, args, stock):
             x = args[0][0]
             ids = route(block, x)[0].argsort(-1, descending=True)[:, rank - 1 : rank]
-            return (block.experts(x, ids, torch.ones(len(x), 1)) + shared_output(block, x))[None]
+            weights = torch.full((len(x), 1), getattr(self.config, "routed_scaling_factor", 1.0))
+            output = (block.experts(x, ids, weights) + shared_output(block, x))[None]
+            return (output, *stock[1:]) if isinstance(stock, tuple) else output
 
         for layer, window in zip(self.layers, self.windows, strict=True):
             hooks += [
@@ -171,4 +178,7 @@ class ReferenceModel:
             self.config, "residual_multiplier", 1
         )
         logits = self.head(self.model.model.norm(residual + outputs))
-        return logits, router_logits[0].float().softmax(-1), sorted(routed[0].tolist())
+        sigmoid = self.config.model_type in SIGMOID_ROUTERS
+        scores = router_logits[0].float()
+        scores = scores.sigmoid() if sigmoid else scores.softmax(-1)
+        return logits, scores / scores.sum(), sorted(routed[0].tolist())

@@ -60,7 +60,9 @@ class Server:
 
 
 def environment(extra=None):
-    return INHERITED | {"VLLM_NO_USAGE_STATS": "1"} | (extra or {})
+    # Without a folder of its own, gpt-oss's chat format would download its vocabulary.
+    offline = {"VLLM_NO_USAGE_STATS": "1", "TIKTOKEN_ENCODINGS_BASE": tempfile.gettempdir()}
+    return INHERITED | offline | (extra or {})
 
 
 def free_port():
