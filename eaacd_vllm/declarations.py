@@ -7,7 +7,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
@@ -29,7 +29,9 @@ class OptionSet(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_booleans(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, bool) else value  # else True would pass as 1
+        if isinstance(value, bool):  # else True would pass as 1
+            raise ValueError
+        return value
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Declaration:
     experts: bool = False
     attention: bool = False
     shadow: str | None = None  # the option that holds query, reencode or none
+    passage: bool = False  # without one, a request has nothing to contrast
     weak_rank: str | None = None  # the option that ranks the one expert of a weak routing
     amateur: str | None = None  # the start-up option that names a second model
 
@@ -106,6 +109,16 @@ class _EaacdStartup(OptionSet):
     )
 
 
+class _Cad(OptionSet):
+    cad_alpha: Annotated[float, Field(ge=0, le=_LARGE)] | Literal["adaptive"] = Field(
+        default=0.5, description="a number from 0 to 1e6, or adaptive"
+    )
+    cad_shadow: Literal["query", "reencode"] = Field(
+        default="query", description="query or reencode"
+    )
+    cad_skip: Literal["on", "off"] = Field(default="on", description="on or off")
+
+
 class _Cd(OptionSet):
     cd_temperature: float = Field(
         default=0.5, ge=1e-3, le=_LARGE, description="a number from 0.001 to 1e6"
@@ -141,6 +154,14 @@ BUILT_IN = (
         experts=True,
         attention=True,
         shadow="eaacd_shadow",
+    ),
+    Declaration(
+        "cad",
+        "eaacd_vllm.methods.cad:ContextAware",
+        _Cad,
+        grid=tuple(f"cad:alpha={alpha}" for alpha in (0.25, 0.5, 1, "adaptive")),
+        shadow="cad_shadow",
+        passage=True,
     ),
     Declaration(
         "cd",

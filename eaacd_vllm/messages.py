@@ -1,11 +1,12 @@
 """What passes between the API process and the workers. Imports neither vLLM nor PyTorch."""
 
 from importlib.metadata import version
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from pydantic import BaseModel
 
 from eaacd_vllm.options import Options, ServerOptions
+from eaacd_vllm.risk import RiskModel
 
 _SERVER_KEY = "eaacd"
 _REQUEST_KEY = "eaacd_admitted"  # clients cannot forge it: unknown `eaacd_*` keys are refused
@@ -13,8 +14,10 @@ _REQUEST_KEY = "eaacd_admitted"  # clients cannot forge it: unknown `eaacd_*` ke
 
 def with_server_options(additional_config: dict[str, Any], server: ServerOptions) -> dict[str, Any]:
     """`additional_config` keys vLLM's compile cache, so with this entry a model compiled without
-    our taps, or with another release's, is never loaded."""
+    our taps, or with another release's, is never loaded. The risk file is read once, here."""
     entry = {"release": version("eaacd-vllm"), **server.model_dump(mode="json")}
+    if (path := server.startup.risk_model) is not None:
+        entry["risk"] = RiskModel.load(path).model_dump(mode="json", exclude={"fitted_on"})
     return {**additional_config, _SERVER_KEY: entry}
 
 
@@ -24,10 +27,16 @@ def server_options(additional_config: Any) -> ServerOptions | None:
     return None if entry is None else ServerOptions.model_validate(entry)
 
 
+def risk_model(additional_config: dict[str, Any]) -> RiskModel | None:
+    entry = additional_config[_SERVER_KEY].get("risk")
+    return None if entry is None else RiskModel.model_validate(entry)
+
+
 class Admitted(BaseModel):
     """A request that passed validation. Workers act on nothing else, so they never refuse one."""
 
     options: Options
+    passage: list[tuple[int, int]] = []  # the spans of prompt tokens that are marked
     trace: tuple[str, str] | None = None  # the trace's id, and the request id of its prompt
     reads_cached_context: bool = False  # `score_from` let the prefix cache supply some rows
 
@@ -59,6 +68,9 @@ TraceEntry = TypedDict(
         "reliability": list[float],
         "penalties": list[float],
         "masked_positions": list[int],
+        "logprob_without_passage": NotRequired[float],
+        "probe": NotRequired[float],
+        "hidden": NotRequired[bytes],  # float32 [risk_layers, D], which the API process averages
     },
 )
 

@@ -6,9 +6,9 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, create_model
 
 from eaacd_vllm.declarations import DEFAULT, PLAIN, Declaration, OptionSet, declarations
 from eaacd_vllm.errors import UserError
@@ -16,16 +16,40 @@ from eaacd_vllm.errors import UserError
 METHOD_NAMES: tuple[str, ...] = tuple(declarations())
 MethodName: Any = Literal[METHOD_NAMES]
 CONFIG_VERSION = 1
+MARKS = ("passage", "passage_tag", "passage_tokens")  # the ways to mark a passage
 
 _DECLARED = declarations().values()
 ALWAYS_OFFERED = tuple(d.name for d in _DECLARED if d.always_offered)
 _CAPS = {key: cap for d in _DECLARED for key, cap in d.caps.items()}
+
+_Text = Annotated[str, Field(min_length=1)]
+_Index = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 
 
 class _Shared(OptionSet):
     decoding: MethodName = Field(default=DEFAULT, description=f"one of {', '.join(METHOD_NAMES)}")
     plausibility: float | None = Field(default=None, ge=0, le=1, description="a number from 0 to 1")
     score_from: int = Field(default=0, ge=0, lt=2**31, description="a token index, 0 or more")
+
+    passage: _Text | Annotated[list[_Text], Field(min_length=1)] | None = Field(
+        default=None, description="a text or a list of texts, none of them empty"
+    )
+    passage_tag: str | None = Field(
+        default=None, pattern=r"^[^<>/\s]{1,64}$", description="a tag's name alone, such as doc"
+    )
+    passage_tokens: list[_Index] | None = Field(
+        default=None, min_length=2, description="a list of token indices: start, end, start, end"
+    )
+
+    risk: Literal["off", "report", "decline"] = Field(
+        default="off", description="off, report or decline"
+    )
+    risk_threshold: float | None = Field(
+        default=None, ge=0, le=1, description="a number from 0 to 1"
+    )
+    decline_text: str = Field(
+        default="I don't know.", max_length=10_000, description="a text of up to 10,000 characters"
+    )
 
 
 class Options(*(d.options for d in reversed(_DECLARED) if d.options), _Shared):  # type: ignore[misc]
@@ -53,6 +77,7 @@ class StartupOptions(*(d.startup for d in _DECLARED if d.startup), _Amateurs):  
     risk_model: str | None = Field(
         default=None, description="the path of a file from `eaacd tune --risk`"
     )
+    risk_layers: list[_Index] = Field(default=[], description="a list of layer numbers")
     max_reencode_len: int = Field(default=2048, ge=1, description="a whole number above 0")
     max_reencode_tokens: int = Field(default=262_144, ge=1, description="a whole number above 0")
 
@@ -129,7 +154,10 @@ class ServerOptions(BaseModel):
         asked = our_keys(xargs)
         if not asked and self.defaults.decoding != PLAIN:
             return self.defaults
-        values = self.defaults.model_dump() | asked
+        values = self.defaults.model_dump()
+        if asked.keys() & MARKS:  # a request's own way replaces the server's
+            values |= dict.fromkeys(MARKS)
+        values |= asked
         if values["decoding"] not in self.methods:
             raise UserError(
                 f"decoding must be one of {', '.join(self.methods)} on this server, "
@@ -138,6 +166,13 @@ class ServerOptions(BaseModel):
         if values["decoding"] == PLAIN:  # stock vLLM, whatever the server's cut-off
             values["plausibility"] = asked.get("plausibility")
         options = parse_options(values)
+        if len(ways := [key for key in MARKS if getattr(options, key)]) > 1:
+            raise UserError(f"Mark the passage in one way, not with {' and '.join(ways)}.")
+        if options.risk != "off" and self.startup.risk_model is None:
+            raise UserError(
+                f"risk={options.risk} needs a risk_model in --decoding-config; "
+                "`eaacd tune --risk` fits one."
+            )
         for key, cap in _CAPS.items():
             if (value := getattr(options, key)) > (most := getattr(self.startup, cap)):
                 raise UserError(f"{key} must be at most {cap} ({most}), not {value}.")

@@ -40,7 +40,7 @@ DISAGREEMENT_FEATURES: tuple[Feature, ...] = get_args(Feature)[6:8]
 EXPERT_FEATURES: tuple[Feature, ...] = get_args(Feature)[8:12]
 
 # These change how much is computed, and not the answer.
-_SHORTCUTS = ("eaacd_skip", "eaacd_entropies")
+_SHORTCUTS = ("eaacd_skip", "eaacd_entropies", "cad_skip")
 
 
 class Signals(NamedTuple):
@@ -247,8 +247,8 @@ class RiskModel(BaseModel):
             return 1.0
         return 0.5 * (1 + math.tanh(log_odds / 2))  # the logistic function, free of overflow
 
-    def abstains(self, risk: float) -> bool:
-        return risk >= self.threshold
+    def abstains(self, risk: float, threshold: float | None = None) -> bool:
+        return risk >= (self.threshold if threshold is None else threshold)
 
 
 def _same(written: Any, value: Any) -> bool:

@@ -23,7 +23,7 @@ def server(checkpoint):
     config = {"cd_amateur": str(checkpoint("dense"))}
     with serve(
         checkpoint("qwen"),
-        *("--decoding", "eaacd,dola,end,scmoe,cd", "--decoding-config", json.dumps(config)),
+        *("--decoding", "eaacd,cad,dola,end,scmoe,cd", "--decoding-config", json.dumps(config)),
         *("--max-num-batched-tokens", 256, "--long-prefill-token-threshold", 32),
         *("--max-num-seqs", 32, "--kv-cache-memory-bytes", 2**28, "--max-logprobs", 259),
         *("--enable-prompt-tokens-details", "--enable-scale-out"),

@@ -6,13 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from eaacd_kernels import contrast, skippable
+from eaacd_vllm.methods.cad import ContextAware
 from eaacd_vllm.methods.head import Head
+from eaacd_vllm.options import Options
 
 ROWS = 200
 
 
 def test_no_state_changes_the_top_token_of_a_certain_row():
-    seen = {"certain": 0, "changed": 0}
+    seen = {"certain": 0, "certain under cad": 0, "changed": 0}
 
     @settings(max_examples=60, derandomize=True, deadline=None, database=None)
     @given(
@@ -32,7 +34,7 @@ def test_no_state_changes_the_top_token_of_a_certain_row():
         head = Head(weight, scale)
         hidden = F.rms_norm(drawn(ROWS, size), [size], gamma)
         z, ones = head.project(hidden), torch.ones(ROWS)
-        certain = skippable(z, torch.arange(ROWS), ones, 0 * ones, head.reach(gamma)) >= 0
+        certain = skippable(z, torch.arange(ROWS), ones, 0 * ones, 0 * ones, head.reach(gamma)) >= 0
 
         # For each rival, the high state leans wholly to it, and the low one wholly away.
         towards = (weight[None].float() - weight[z.argmax(-1), None].float()) * gamma  # [R, V, D]
@@ -43,6 +45,15 @@ def test_no_state_changes_the_top_token_of_a_certain_row():
         changed = (logits.argmax(-1).view(ROWS, vocab) != z.argmax(-1, keepdim=True)).any(-1)
         assert not (certain & changed).any()
         seen["certain"] += int(certain.sum())
+
+        # Under cad, the state without the passage leans wholly away from the rival.
+        blind = head.project(-high).float()
+        for alpha in (0.05, 0.5):
+            fixed = ContextAware(None, None).skip(Options(cad_alpha=alpha)).weight * ones
+            sure = skippable(z, torch.arange(ROWS), ones, 0 * ones, fixed, head.reach(gamma)) >= 0
+            tops = ((1 + alpha) * z[:, None].float() - alpha * blind).argmax(-1)
+            assert (tops == z.argmax(-1, keepdim=True))[sure].all()
+            seen["certain under cad"] += int(sure.sum())
         seen["changed"] += int(changed.sum())
 
     check()

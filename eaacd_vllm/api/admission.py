@@ -1,20 +1,22 @@
 """Decides whether a request can be served, and with which options."""
 
 import secrets
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 
+from eaacd_vllm.api import passages
 from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.messages import Admitted, risk_model
 from eaacd_vllm.methods import offered_methods
-from eaacd_vllm.methods.base import Shape
-from eaacd_vllm.options import METHOD_NAMES, Options, ServerOptions
-from eaacd_vllm.risk import RiskModel
+from eaacd_vllm.models import checkpoint_name, model_shape
+from eaacd_vllm.models.identity import fingerprint
+from eaacd_vllm.options import MARKS, METHOD_NAMES, Options, ServerOptions
 
 TRACE_KEY = "eaacd_trace"
 Xargs = Mapping[str, Any] | None
@@ -38,41 +40,57 @@ def refuse_our_methods(xargs: Xargs) -> None:
 
 
 class Admission:
-    def __init__(self, server: ServerOptions, shape: Shape, model: str) -> None:
+    def __init__(self, server: ServerOptions, config: VllmConfig, tokenizer: Any = None) -> None:
         """Raises `UserError` if the server's options do not suit this model."""
-        self.server, self.model = server, model
-        self.methods = offered_methods(shape, server)
-        self.methods[server.defaults.decoding].check(server.defaults)
-        path = server.startup.risk_model
-        self.risk_model = None if path is None else RiskModel.load(path)
-        if self.risk_model is not None and self.risk_model.model != model:
-            raise UserError(
-                f"risk_model was fitted on {self.risk_model.model}, not {model}; "
-                "fit another with `eaacd tune --risk`."
-            )
+        self.server, self.model_config, self.tokenizer = server, config.model_config, tokenizer
+        self.model = checkpoint_name(config.model_config)
+        self.methods = offered_methods(model_shape(config.model_config), server)
+        self.risk_model = risk_model(config.additional_config)
+        self._check_risk_model()
+        self._check(server.for_request(None))
         self.open_traces: set[str] = set()
-        self.requests: Counter[str] = Counter()  # by method, until /metrics takes them
         self._reencoded: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # tokens, by sender
         self._salt = secrets.token_hex(8)
 
     def admit(
-        self, xargs: Xargs, prompt_len: int, new_tokens: int, n: int, scored: bool, sender: Any
-    ) -> Options:
+        self,
+        xargs: Xargs,
+        prompt: Sequence[int],
+        new_tokens: int,
+        n: int,
+        scored: bool,
+        sender: Any,
+    ) -> Admitted:
         """`scored` says whether the request asks for prompt log-probabilities.
 
         The prompts of one `sender` share `max_reencode_tokens`; None stands alone.
         """
-        if self.trace_id(xargs) is None:
-            options = self.server.for_request(xargs)
-        else:
-            asked = {key: value for key, value in (xargs or {}).items() if key != TRACE_KEY}
-            options = self.server.for_request(asked)
-            options = options.model_copy(update=options.declaration.traced)
-        self.methods[options.decoding].check(options)
+        if traced := self.trace_id(xargs) is not None:
+            xargs = {key: value for key, value in (xargs or {}).items() if key != TRACE_KEY}
+        options, passage = self.resolve(xargs, prompt)
+        if traced:  # a trace shows the whole answer, and has its own risk
+            options = options.model_copy(update={**options.declaration.traced, "risk": "off"})
+        self._check(options)
         if options.declaration.shadow_of(options) == "reencode":
-            first = min(max(1, options.score_from), prompt_len) if scored else prompt_len
-            self._check_reencode(options, first, prompt_len + new_tokens - 1, n, sender)
-        return options
+            first = min(max(1, options.score_from), len(prompt)) if scored else len(prompt)
+            self._check_reencode(options, first, len(prompt) + new_tokens - 1, n, sender)
+        return Admitted(options=options.model_copy(update=dict.fromkeys(MARKS)), passage=passage)
+
+    def resolve(self, xargs: Xargs, prompt: Sequence[int]) -> tuple[Options, list[tuple[int, int]]]:
+        """The options that this prompt is decoded with, and its passage if they need one."""
+        options = self.server.for_request(xargs)
+        if not options.declaration.passage:
+            return options, []
+        marks = {"tag": options.passage_tag, "spans": options.passage_tokens}
+        if passage := passages.mark(prompt, self.tokenizer, passage=options.passage, **marks):
+            return options, passage
+        if "decoding" in (xargs or {}):
+            cause = f"the prompt has no <{options.passage_tag}>" if options.passage_tag else None
+            raise UserError(
+                f"decoding={options.decoding} needs a passage, and nothing is marked: "
+                f"{cause or 'set one of ' + ', '.join(MARKS)}."
+            )
+        return self.server.for_request({**(xargs or {}), "decoding": PLAIN}), []
 
     def check_beam_search(self, xargs: Xargs) -> None:
         options = self.server.for_request(xargs)
@@ -80,6 +98,8 @@ class Admission:
             raise UserError(
                 f"use_beam_search needs decoding=plain and no plausibility, not {options.decoding}."
             )
+        if options.risk != "off":
+            raise UserError(f"use_beam_search needs risk=off, not {options.risk}.")
 
     def trace_id(self, xargs: Xargs) -> str | None:
         """Only the explain route knows an open id; from anyone else the key is a misspelling."""
@@ -89,6 +109,31 @@ class Admission:
     def cache_salt(self, options: Options, salt: str | None) -> str | None:
         weak_model = options.declaration.cache_salt(options)
         return salt if weak_model is None else f"{self._salt}:{weak_model}:{salt or ''}"
+
+    def _check(self, options: Options) -> None:
+        self.methods[options.decoding].check(options)
+        if options.risk != "off" and (
+            cause := self.risk_model and self.risk_model.mismatch(options)
+        ):
+            raise UserError(f"{cause} Set risk=off, or fit another with `eaacd tune --risk`.")
+
+    def _check_risk_model(self) -> None:
+        layers, size = (
+            self.model_config.get_total_num_hidden_layers(),
+            self.model_config.get_hidden_size(),
+        )
+        if beyond := [layer for layer in self.server.startup.risk_layers if layer >= layers]:
+            raise UserError(f"risk_layers must be from 0 to {layers - 1} here, not {beyond[0]}.")
+        if self.risk_model is None:
+            return
+        self.risk_model.check_model(self.model, fingerprint(self.model_config))
+        if (probe := self.risk_model.probe) and (
+            probe.layer >= layers or len(probe.weights) != size
+        ):
+            raise UserError(
+                f"The risk model's probe has {len(probe.weights)} weights at layer {probe.layer}, "
+                f"but {self.model} has {layers} layers of size {size}."
+            )
 
     def _check_reencode(
         self, options: Options, shortest: int, longest: int, n: int, sender: Any

@@ -5,12 +5,14 @@ import json
 import secrets
 from typing import Any
 
+import numpy as np
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
 from eaacd_vllm.api import serving
 from eaacd_vllm.api.admission import TRACE_KEY, Admission
 from eaacd_vllm.api.serving import BadRequest
+from eaacd_vllm.risk import Trace
 
 
 async def explain(body: dict[str, Any], request: Request, admission: Admission) -> Response | None:
@@ -18,7 +20,8 @@ async def explain(body: dict[str, Any], request: Request, admission: Admission) 
     completion = _parse(body, chat)
     engine = serving.Engine(request.app.state)
     trace_id = secrets.token_hex(16)
-    completion.vllm_xargs = {**(completion.vllm_xargs or {}), TRACE_KEY: trace_id}
+    xargs = completion.vllm_xargs or {}
+    completion.vllm_xargs = {**xargs, TRACE_KEY: trace_id}
     completion.return_token_ids = True
 
     admission.open_traces.add(trace_id)
@@ -42,10 +45,26 @@ async def explain(body: dict[str, Any], request: Request, admission: Admission) 
         for entry in trace:
             ids = [entry["token_id"], entry["plain_token_id"]]
             entry["token"], entry["plain_token"] = engine.token_texts(ids)
+        options, passage = admission.resolve(xargs, prompt)
+        if passage:
+            choice["passage_tokens"] = [edge for span in passage for edge in span]
+        if layers := admission.server.startup.risk_layers:
+            choice["hidden_means"] = _hidden_means(trace, layers)
         if (risk_model := admission.risk_model) is not None:
             choice["risk"] = risk_model.predict(trace)
-            choice["abstain"] = risk_model.abstains(choice["risk"])
+            choice["abstain"] = risk_model.abstains(choice["risk"], options.risk_threshold)
+            if warning := risk_model.mismatch(options):
+                choice["risk_warning"] = f"{warning} Its risk may not hold for this answer."
     return JSONResponse(reply)
+
+
+def _hidden_means(trace: Trace, layers: list[int]) -> dict[int, list[float]]:
+    """Takes the states out of the entries."""
+    if not trace:
+        return {}
+    states = np.frombuffer(b"".join(entry.pop("hidden") for entry in trace), np.float32)
+    means = np.nan_to_num(states.reshape(len(trace), len(layers), -1).mean(0))
+    return dict(zip(layers, means.tolist(), strict=True))
 
 
 def _parse(body: dict[str, Any], chat: bool) -> Any:
@@ -55,4 +74,6 @@ def _parse(body: dict[str, Any], chat: bool) -> Any:
             raise BadRequest(f"{key} must be false on the explain route.", parameter=key)
     if chat and not completion.include_reasoning:  # vLLM would withhold the token ids
         raise BadRequest("include_reasoning must be true: a trace shows every token.")
+    if (completion.vllm_xargs or {}).get("risk") == "decline":
+        raise BadRequest("risk must be off or report here: a trace shows every token.")
     return completion

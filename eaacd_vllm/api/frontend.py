@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -11,13 +11,15 @@ from vllm.sampling_params import BeamSearchParams, SamplingParams
 from vllm.v1.engine import logprobs
 from vllm.v1.engine.input_processor import InputProcessor
 
+from eaacd_vllm.api import metrics
 from eaacd_vllm.api.admission import Admission, as_bad_request, refuse_our_methods
 from eaacd_vllm.declarations import PLAIN
+from eaacd_vllm.errors import UserError
 from eaacd_vllm.messages import Admitted, server_options
-from eaacd_vllm.models import checkpoint_name, model_shape
 
 _ADMISSION = "_eaacd_admission"
 _BEAM_XARGS = "eaacd_xargs"
+_STOCK = {"decoding": PLAIN, "risk": "off"}  # whatever the server's defaults
 
 
 def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
@@ -41,18 +43,19 @@ def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 def admission_of(processor: InputProcessor) -> Admission | None:
     """One per engine; None without `--decoding`."""
     if not hasattr(processor, _ADMISSION):
-        setattr(processor, _ADMISSION, new_admission(processor.vllm_config))
+        setattr(processor, _ADMISSION, new_admission(processor.vllm_config, processor.tokenizer))
     return getattr(processor, _ADMISSION)
 
 
-def new_admission(config: VllmConfig) -> Admission | None:
-    if (server := server_options(config.additional_config)) is None:
-        return None
-    return Admission(server, model_shape(config.model_config), checkpoint_name(config.model_config))
+def new_admission(config: VllmConfig, tokenizer: Any = None) -> Admission | None:
+    server = server_options(config.additional_config)
+    return None if server is None else Admission(server, config, tokenizer)
 
 
-def _admit(processor: InputProcessor, params: Any, prompt_len: int, sender: Any = None) -> Any:
-    """The request's options, or None if it is not ours to decode."""
+def _admit(
+    processor: InputProcessor, params: Any, prompt: Sequence[int], sender: Any = None
+) -> Admitted | None:
+    """None if the request is not ours to decode."""
     admission = admission_of(processor)
     beam = isinstance(params, BeamSearchParams)
     xargs = getattr(params, _BEAM_XARGS if beam else "extra_args", None)
@@ -65,8 +68,11 @@ def _admit(processor: InputProcessor, params: Any, prompt_len: int, sender: Any 
             scored = (
                 params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
             )
-            new_tokens = params.max_tokens or processor.model_config.max_model_len - prompt_len
-            return admission.admit(xargs, prompt_len, new_tokens, params.n, scored, sender)
+            new_tokens = params.max_tokens or processor.model_config.max_model_len - len(prompt)
+            admitted = admission.admit(xargs, prompt, new_tokens, params.n, scored, sender)
+            if admitted.options.risk != "off" and params.prompt_logprob_token_ids is not None:
+                raise UserError("prompt_logprob_token_ids needs risk=off.")  # they share a field
+            return admitted
     return None
 
 
@@ -77,12 +83,12 @@ def hook_requests() -> None:
     @wrap(InputProcessor, "process_inputs")
     def _(process_inputs: Any, self: InputProcessor, *args: Any, **kwargs: Any) -> Any:
         request = process_inputs(self, *args, **kwargs)
-        params, prompt_len = request.sampling_params, len(request.prompt_token_ids or ())
-        options = _admit(self, params, prompt_len)
-        if options is None or (admission := admission_of(self)) is None:
+        params, prompt = request.sampling_params, request.prompt_token_ids or ()
+        admitted = _admit(self, params, prompt)
+        if admitted is None or (admission := admission_of(self)) is None:
             return request
 
-        admitted = Admitted(options=options)
+        options = admitted.options
         if trace_id := admission.trace_id(params.extra_args):
             admitted.trace = (trace_id, request.request_id)
         scores_every_row = (
@@ -90,12 +96,16 @@ def hook_requests() -> None:
         )
         if params.prompt_logprobs is not None and options.score_from and scores_every_row:
             # To the scheduler, this is how far the prefix cache may be read.
-            params.prompt_logprob_start = max(0, min(options.score_from, prompt_len - 1) - 1)
+            params.prompt_logprob_start = max(0, min(options.score_from, len(prompt) - 1) - 1)
             params.skip_reading_prefix_cache = False
             admitted.reads_cached_context = True
         admitted.attach(params)
         request.cache_salt = admission.cache_salt(options, request.cache_salt)
-        admission.requests[options.decoding] += 1
+        name = self.model_config.served_model_name
+        metrics.counter("requests", name, options.decoding).inc()
+        meant = (params.extra_args or {}).get("decoding", admission.server.defaults.decoding)
+        if meant != options.decoding:
+            metrics.counter("requests_without_passage", name, meant).inc()
         return request
 
     @wrap(BeamSearchParams, "configure_logprobs")
@@ -104,7 +114,7 @@ def hook_requests() -> None:
         if (admission := new_admission(config)) is not None:
             with as_bad_request():
                 admission.check_beam_search(getattr(self, _BEAM_XARGS, None))
-            step.extra_args = {"decoding": PLAIN}
+            step.extra_args = dict(_STOCK)
         configure(self, step, config)
 
     @wrap(logprobs.LogprobsProcessor, "from_new_request")
@@ -147,8 +157,9 @@ def hook_http() -> None:
     def check(serving: Any, prompt: Any, params: Any, sender: Any) -> None:
         if isinstance(params, SamplingParams | BeamSearchParams):
             processor = serving.engine_client.input_processor
-            prompt_len = serving._extract_prompt_len(prompt) if admission_of(processor) else 0
-            _admit(processor, params, prompt_len, sender)
+            ours = admission_of(processor)
+            tokens = serving._extract_prompt_components(prompt).token_ids if ours else None
+            _admit(processor, params, tokens or (), sender)
 
     # One task logs all of a request's prompts, before any of them runs.
     @wrap(BaseServing, "_log_inputs")
@@ -165,7 +176,7 @@ def hook_http() -> None:
         return generate(self, **kwargs)
 
     # This route has no options, and a label outside a method's cut-off would have no score.
-    scoring.SamplingParams = functools.partial(SamplingParams, extra_args={"decoding": PLAIN})
+    scoring.SamplingParams = functools.partial(SamplingParams, extra_args=_STOCK)
 
     for protocol in (CompletionRequest, ChatCompletionRequest):
 

@@ -1,29 +1,48 @@
-"""`eaacd_*` counters on vLLM's /metrics. Workers are asked when it is scraped, never in a step."""
+"""`eaacd_*` on vLLM's /metrics. Workers are asked when it is scraped, never in a step."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
-from prometheus_client import Counter
+from prometheus_client import Counter, Histogram
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from eaacd_vllm.api.serving import Engine
 from eaacd_vllm.messages import COUNTERS
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
 _PATIENCE_SECONDS = 2.0  # a busy engine answers between steps; a late answer counts next time
-_HELP = {"requests": "Requests, counting each prompt.", **COUNTERS}
+_LABELS = ("model_name", "method")
+_HELP = {
+    "requests": "Requests, counting each prompt.",
+    "requests_without_passage": "Requests decoded plainly, since this default needs a passage.",
+    "declined": "Answers withheld for their risk.",
+    **COUNTERS,
+}
+
+
+@functools.cache
+def _counters() -> dict[str, Counter]:
+    """Not at import: a server without `--decoding` shows none of ours."""
+    return {name: Counter(f"eaacd_{name}", text, _LABELS) for name, text in _HELP.items()}
+
+
+@functools.cache
+def risks() -> Histogram:
+    buckets = [step / 20 for step in range(1, 21)]
+    return Histogram("eaacd_risk", "The risk of each finished answer.", _LABELS, buckets=buckets)
+
+
+def counter(name: str, model: str, method: str) -> Counter:
+    return _counters()[name].labels(model, method)
 
 
 class Metrics:
-    def __init__(self, state: Any, admission: Callable[[], Any]) -> None:
-        self.state, self.admission = state, admission
-        self.counters = {
-            name: Counter(f"eaacd_{name}", text, ["model_name", "method"])
-            for name, text in _HELP.items()
-        }
+    def __init__(self, engine: Callable[[], Any]) -> None:
+        """`engine` returns a `serving.Engine`, once the app is serving."""
+        self.engine = engine
         self._refreshing: asyncio.Task[None] | None = None
 
     async def refresh(self) -> None:
@@ -33,16 +52,15 @@ class Metrics:
 
     async def _collect(self) -> None:
         """Increments, not totals, so that several API processes add up to the right figure."""
-        engine = Engine(self.state)
+        engine = self.engine()
         try:
             increments = await engine.call("take_decoding_counts")
         except Exception:  # /metrics must outlive the engine
             logger.exception("Could not read the decoding counters.")
             return
         for method, counts in increments.items():
-            counts["requests"] = self.admission().requests.pop(method, 0)
-            for name, count in counts.items():
-                self.counters[name].labels(engine.model_name, method).inc(count)
+            for name in _HELP:  # so that every series starts at 0
+                counter(name, engine.model_name, method).inc(counts.get(name, 0))
 
 
 class RefreshOnScrape:

@@ -7,22 +7,30 @@ from fastapi import Depends, FastAPI, Request, Response
 
 from eaacd_vllm.api.explain import explain
 from eaacd_vllm.api.metrics import Metrics, RefreshOnScrape
-from eaacd_vllm.api.serving import require_json
+from eaacd_vllm.api.serving import Engine, require_json
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.models.identity import fingerprint
 
 
 def attach_routes(app: FastAPI, admission: Callable[[], Any]) -> None:
     """`admission` returns the engine's `Admission`, which exists once the app is serving."""
-    app.add_middleware(RefreshOnScrape, metrics=Metrics(app.state, admission))
+    app.add_middleware(RefreshOnScrape, metrics=Metrics(lambda: Engine(app.state)))
 
     @app.get("/v1/decoding")
-    async def describe() -> dict[str, Any]:
+    def describe() -> dict[str, Any]:
         """The checkpoint, its dtype, the methods on offer and the default options."""
-        server = admission().server
+        server, model = admission().server, admission().model_config
+        try:
+            identity = fingerprint(model)
+        except UserError:  # only a risk model needs it
+            identity = None
         return {
             "model": admission().model,
-            "dtype": str(app.state.engine_client.model_config.dtype).removeprefix("torch."),
+            "fingerprint": identity,
+            "dtype": str(model.dtype).removeprefix("torch."),
             "methods": server.methods,
             "defaults": server.defaults.model_dump(),
+            "risk_layers": server.startup.risk_layers,
         }
 
     @app.post("/v1/decoding/explain", dependencies=[Depends(require_json)], response_model=None)

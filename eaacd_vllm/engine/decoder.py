@@ -18,10 +18,12 @@ from eaacd_vllm.engine.jobs import Jobs
 from eaacd_vllm.engine.model import TappedModel
 from eaacd_vllm.engine.plan import Row, Span
 from eaacd_vllm.engine.rows import Batch
+from eaacd_vllm.engine.signals import Residuals, Signaller
 from eaacd_vllm.engine.stock import Runner
-from eaacd_vllm.engine.traces import PendingEntry
+from eaacd_vllm.engine.traces import Traces
+from eaacd_vllm.messages import risk_model
 from eaacd_vllm.methods import offered_methods
-from eaacd_vllm.methods.base import Contrast, plausible
+from eaacd_vllm.methods.base import Contrast, Method, plausible
 from eaacd_vllm.models import model_shape
 from eaacd_vllm.options import ServerOptions
 
@@ -33,8 +35,16 @@ class Decoder:
         self.server, self.device = server, runner.device
         self.methods = offered_methods(model_shape(runner.vllm_config.model_config), server)
         layers = {layer for method in self.methods.values() for layer in method.residual_layers()}
+        self.risk_model = risk_model(runner.vllm_config.additional_config)
+        probe = self.risk_model.probe if self.risk_model else None
+        layers |= {*server.startup.risk_layers, *([probe.layer] if probe else [])}
         self.model = TappedModel(runner, server.declarations, sorted(layers))
-        self.reach = self.model.head.reach(self.model.module.model.norm.weight)
+        residuals = Residuals(self.model.taps, probe, self.device)
+        self.traces = Traces(residuals, server.startup.risk_layers)
+        self.signaller = Signaller(residuals)
+        self.reach = None
+        if any(type(method).skip is not Method.skip for method in self.methods.values()):
+            self.reach = self.model.head.reach(self.model.module.model.norm.weight)
 
         # A call's memory grows with its rows; a second shadow pass costs more than a wider one.
         self.max_rows = min(128 if runner.max_num_reqs <= 128 else 256, runner.max_num_tokens)
@@ -64,24 +74,24 @@ class Decoder:
         stock: Callable[[], Tensor],
         size: int,
         constrain: Constrain,
-        traced: dict[Row, PendingEntry],
     ) -> Tensor:
         """[`size` requests, V]: the methods' logits for `rows`, and the `stock` ones elsewhere."""
         stock = functools.cache(stock)
-        rows = self._not_skipped(rows, stock)
+        only_watched = {row.sequence: row for row in rows if not row.request.contrasts}
+        rows = self._not_skipped([row for row in rows if row.request.contrasts], stock)
 
         def logits_of(alike: Sequence[Row]) -> Tensor:
             contrast = self._contrast(batch, alike, constrain)
             if (method := alike[0].request.call.method) != PLAIN:
                 length = max(row.position for row in alike) + 1
                 self.counts.add(method, contrast, len(alike), length)
-            for index, row in enumerate(alike):
-                if row.request.trace is not None:
-                    with gpu_sync_allowed():
-                        traced[row] = PendingEntry(row.request.trace, contrast, index)
+            self.traces.watch(alike, contrast)
+            self.signaller.watch(dict(enumerate(alike)), contrast.plain, contrast.decision)
             return contrast.logits
 
-        return self._assemble(rows, logits_of, lambda row: row.sequence, stock, size)
+        logits = self._assemble(rows, logits_of, lambda row: row.sequence, stock, size)
+        self.signaller.watch(only_watched, logits)
+        return logits
 
     def score(
         self, batch: Batch, rows: Sequence[Row], stock: Callable[[], Tensor], tokens: range
@@ -97,15 +107,15 @@ class Decoder:
 
     def _not_skipped(self, rows: Sequence[Row], stock: Callable[[], Tensor]) -> Sequence[Row]:
         """Every rank has the same stock logits, and so keeps the same rows."""
-        asking = [row for row in rows if any(row.request.skip)]
-        if not asking:
+        asking = [row for row in rows if row.request.skip.certain or row.request.skip.below]
+        if not asking or self.reach is None:
             return rows
         table = upload(
             [(row.sequence, *plan.bits(row.request.skip)) for row in asking], self.device
         )
-        certain, below = table[1:].view(torch.float32)
+        certain, below, fixed = table[1:].view(torch.float32)
         with gpu_sync_allowed():  # the step's one wait
-            weights = skippable(stock(), table[0], certain, below, self.reach).tolist()
+            weights = skippable(stock(), table[0], certain, below, fixed, self.reach).tolist()
         skipped = set()
         for row, weight in zip(asking, weights, strict=True):
             if weight >= 0:
@@ -131,7 +141,7 @@ class Decoder:
         if len(rows) < size:
             out = stock().float()
         else:
-            out = self.reach.tokens.new_empty(size, self.model.head.vocab)
+            out = torch.empty(size, self.model.head.vocab, dtype=torch.float32, device=self.device)
         for alike in calls:
             places = self._upload([place(row) for row in alike], torch.int64)
             out[places] = logits_of(alike)[: len(alike)]

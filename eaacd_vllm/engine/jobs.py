@@ -67,12 +67,12 @@ class Jobs:
         def compute(table: Tensor) -> Contrast:
             batch.caches.forget_tables()  # each graph must derive its own
             hidden, weak = self._hidden[: table.shape[1]], self.weak.get(call.method)
-            tokens, requests, positions = table[:3]
-            view = EngineRows(batch, declared, weak, hidden, tokens, requests, positions, length)
-            return self.methods[call.method](view, table[3:].view(torch.float32), call.variant)
+            view = EngineRows(batch, declared, weak, hidden, length, *table[:4])
+            return self.methods[call.method](view, table[4:].view(torch.float32), call.variant)
 
-        columns = [(*row.place, *row.request.settings) for row in rows]
-        return Job(kind, columns, (*last.place, *last.request.padding), compute, load)
+        columns = [(*row.place, row.request.slot, *row.request.settings) for row in rows]
+        padding = (*last.place, last.request.slot, *last.request.padding)
+        return Job(kind, columns, padding, compute, load)
 
     def weak_pass(self, batch: Batch, rows: Sequence[Row], static: bool = True) -> Job:
         """`rows` share a method."""

@@ -9,6 +9,7 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context, set_forward_context
 
 from eaacd_vllm.declarations import Declaration
+from eaacd_vllm.engine.passages import Passages
 from eaacd_vllm.engine.passes.kv import check_attention
 from eaacd_vllm.engine.stock import Runner
 from eaacd_vllm.engine.taps import Reached, SidePass, Taps, attention_layers
@@ -40,6 +41,8 @@ class TappedModel:
         if self.uses_experts:
             self.final_layer = FinalLayer(self.module, self.family, self.max_tokens)
             self.head.factor  # noqa: B018  Built now, while vLLM is still counting memory.
+        if any(d.passage for d in declared):
+            self.passages = Passages(runner.max_num_reqs, runner.max_model_len, runner.device)
         query = any(d.attention for d in declared)
         self.taps = Taps(self.module, residual_layers, query, self.max_tokens)
 
@@ -51,17 +54,21 @@ class TappedModel:
         with uncompiled(None, self.config):
             return self.final_layer.experts(residual)
 
-    def final_residual(self, side: SidePass, input_ids: Tensor, positions: Tensor) -> Tensor:
-        """A side pass up to the last MoE block, through the compiled model where there is one."""
+    def final_hidden(self, side: SidePass, input_ids: Tensor, positions: Tensor) -> Tensor:
+        """A side pass, through the compiled model where there is one."""
         if self.can_run_compiled:
             padding = self._no_padding[: len(input_ids)]
             context = set_forward_context(side, self.config, len(input_ids), is_padding=padding)
         else:
             context = uncompiled(side, self.config)
+        with context:  # no slot mapping, so vLLM writes nothing to the KV cache
+            return forward(self.module, input_ids, positions)
+
+    def final_residual(self, side: SidePass, input_ids: Tensor, positions: Tensor) -> Tensor:
+        """The same, up to the last MoE block."""
         side.stops_at_final = True
         try:
-            with context:  # no slot mapping, so vLLM writes nothing to the KV cache
-                forward(self.module, input_ids, positions)
+            self.final_hidden(side, input_ids, positions)
         except Reached as reached:
             return reached.args[0]
         raise skipped_taps()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.messages import Admitted
 from eaacd_vllm.methods.base import Method, Skip
 from eaacd_vllm.options import Options
@@ -32,24 +33,37 @@ class Request:
     skip: Skip
     trace: tuple[str, str] | None = None
     scored: range = range(0)  # the prompt positions whose next token is contrasted
+    slot: int = 0  # where vLLM keeps its state
+    contrasts: bool = True  # false if all it needs is a risk
+    wants_risk: bool = False
 
     @classmethod
     def of(
-        cls, method: Method, admitted: Admitted, scored_len: int = 0, top_only: bool = False
+        cls,
+        method: Method,
+        admitted: Admitted,
+        scored_len: int = 0,
+        top_only: bool = False,
+        slot: int = 0,
     ) -> "Request":
         """`scored_len` is the prompt's length if its log-probabilities are wanted. `top_only` says
         that vLLM reads nothing from its logits but their top token."""
         options, declared = admitted.options, admitted.options.declaration
-        certain, below = Skip() if admitted.trace else method.skip(options)
+        contrasts = bool(options.decoding != PLAIN or options.cutoff or admitted.trace)
+        wants_risk = options.risk != "off"
+        certain, below, weight = Skip() if admitted.trace or wants_risk else method.skip(options)
         return cls(
             options,
             Call(options.decoding, method.variant(options), declared.shadow_of(options)),
             bits(method.settings(options)),
             bits(method.padding(options)),
             declared.rank_of(options),
-            Skip(certain and top_only, 0.0 if options.cutoff else below),
+            Skip(certain and top_only, 0.0 if options.cutoff else below, weight),
             admitted.trace,
-            range(max(0, options.score_from - 1), scored_len - 1),
+            range(max(0, options.score_from - 1), scored_len - 1 if contrasts else 0),
+            slot,
+            contrasts,
+            wants_risk,
         )
 
 

@@ -13,7 +13,7 @@ from eaacd_kernels import attention_weights, uses_triton
 from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.engine.model import TappedModel
 from eaacd_vllm.engine.passes.kv import Caches
-from eaacd_vllm.engine.passes.shadow import QueryShadow, Reencoding, reencode
+from eaacd_vllm.engine.passes.shadow import QueryShadow, Reencoding, Run, reencode
 from eaacd_vllm.engine.passes.weak import WeakModel
 from eaacd_vllm.engine.taps import FINAL
 from eaacd_vllm.errors import UserError
@@ -39,10 +39,11 @@ class EngineRows:
     declared: Declaration
     weak: WeakModel | None
     hidden: Tensor
+    length: int  # more than any position
     tokens: Tensor  # [R]: where each row stands in the batch's tokens
     requests: Tensor  # [R]: and in its requests
     positions: Tensor
-    length: int  # more than any position
+    slots: Tensor  # [R]: where vLLM keeps each request's state
     head: Head = field(init=False)
     _experts: Experts | None = None
 
@@ -77,24 +78,39 @@ class EngineRows:
 
     def shadow(self, mask: Tensor, reencode: bool) -> Tensor | None:
         self._require("shadow and experts", self.declared.shadow and self.declared.experts)
-        real, masked = self.residual(FINAL), mask.any(-1)
+        real = self.residual(FINAL)
+        rows, shadow = self._shadow(mask, reencode, real, self.batch.model.final_residual)
+        if not len(shadow):
+            return None
+        states, changed = self._with_real(real, shadow)
+        return changed if rows is None else states.index_copy(0, rows, changed)
+
+    def without_passage(self, reencode: bool) -> Tensor:
+        self._require("shadow and passage", self.declared.shadow and self.declared.passage)
+        model = self.batch.model
+        mask = model.passages.before(self.slots, self.positions, self.length)
+        rows, shadow = self._shadow(mask, reencode, self.hidden, model.final_hidden)
+        return shadow if rows is None else self.hidden.index_copy(0, rows, shadow)
+
+    def _shadow(
+        self, mask: Tensor, reencode: bool, real: Tensor, run: Run
+    ) -> tuple[Tensor | None, Tensor]:
+        """The rows that ran again, or None for all, and what `run` gives them instead of `real`."""
+        masked = mask.any(-1)
         if uses_triton(mask.device) and not reencode:
             # Every row runs: finding those that need it would mean waiting for the device.
-            shadow = torch.where(masked[:, None], self._query(mask, slice(None)), real)
-            return self._with_real(real, shadow)[1]
+            return None, torch.where(masked[:, None], self._query(mask, slice(None), run), real)
         with gpu_sync_allowed():
             rows = masked.nonzero()[:, 0]
             if not len(rows):
-                return None
-            shadow = (self._reencode if reencode else self._query)(mask, rows)
-        states, changed = self._with_real(real, shadow)
-        return states.index_copy(0, rows, changed)
+                return rows, real[:0]
+            return rows, (self._reencode if reencode else self._query)(mask, rows, run)
 
-    def _query(self, mask: Tensor, rows: Tensor | slice) -> Tensor:
+    def _query(self, mask: Tensor, rows: Tensor | slice, run: Run) -> Tensor:
         side = QueryShadow(self.batch.caches, self.requests[rows], self.positions[rows], mask[rows])
         self.batch.shadow_tokens += len(side.positions)
         input_ids = self.batch.input_ids.index_select(0, self.tokens[rows])
-        return self.batch.model.final_residual(side, input_ids, side.positions)
+        return run(side, input_ids, side.positions)
 
     def _with_real(self, real: Tensor, shadow: Tensor) -> tuple[Tensor, Tensor]:
         """Both streams' expert states, for one read of the experts' weights."""
@@ -107,7 +123,7 @@ class EngineRows:
         if not declared:
             raise UserError(f"The method {self.declared.name} does not declare its {need}.")
 
-    def _reencode(self, mask: Tensor, rows: Tensor | slice) -> Tensor:
+    def _reencode(self, mask: Tensor, rows: Tensor | slice, run: Run) -> Tensor:
         model, mask = self.batch.model, mask[rows]
         narrowest = min(self.batch.caches.of(layer).window for layer in model.attention)
         first_masked = mask.byte().argmax(-1)
@@ -125,4 +141,4 @@ class EngineRows:
             )
         ]
         self.batch.shadow_tokens += sum(len(s.tokens) - s.start for s in sequences)
-        return reencode(model, self.batch.caches, sequences)
+        return reencode(run, self.batch.caches, sequences)

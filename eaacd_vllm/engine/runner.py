@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.engine import plan, warmup
@@ -17,7 +16,6 @@ from eaacd_vllm.engine.passes.kv import Caches
 from eaacd_vllm.engine.plan import Request, Row
 from eaacd_vllm.engine.rows import Batch
 from eaacd_vllm.engine.sampling import Constraints, reads_top_only
-from eaacd_vllm.engine.traces import PendingEntry, Traces
 from eaacd_vllm.messages import Admitted, server_options
 from eaacd_vllm.models.moe_kernels import usable_moe_kernels
 
@@ -39,13 +37,16 @@ class DecodingRunner(Runner):
         with warmup.measure_memory(self.device) as self.decoding_memory, torch.inference_mode():
             self.decoder = Decoder(self, server)
         self.model_memory_usage += self.decoding_memory.held
-        self.traces = Traces()
         self._requests: dict[str, Request] = {}
         self._step: tuple[Batch, list[plan.Span]] | None = None
+        self._signals: dict[str, Tensor] = {}
 
         scorer = self.prompt_logprobs_worker
         for name in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs"):
             setattr(scorer, name, functools.partial(self._score, getattr(scorer, name)))
+        # The one array that vLLM takes from any step to a request's front end, without waiting.
+        scores = scorer.compute_prompt_token_id_logprobs
+        scorer.compute_prompt_token_id_logprobs = lambda *args: scores(*args) | self._signals
 
     def profile_run(self, *args: Any, **kwargs: Any) -> None:
         with warmup.wider_logits(self):
@@ -72,17 +73,19 @@ class DecodingRunner(Runner):
             slot = self.req_states.req_id_to_index[new.req_id]
             if admitted.reads_cached_context:  # score whatever the cache did not supply
                 self.prompt_logprobs_worker.prompt_logprob_start[slot] = 0
-            options = admitted.options
-            if options.decoding != PLAIN or options.cutoff or admitted.trace:
-                asks = (
-                    params.prompt_logprobs is not None
-                    or params.prompt_logprob_token_ids is not None
-                )
-                resumed = len(new.prefill_token_ids) > new.prompt_len  # scored before preemption
-                scored_len = new.prompt_len if asks and not resumed else 0
-                method = self.decoder.methods[options.decoding]
-                top_only = reads_top_only(self, params, slot)
-                self._requests[new.req_id] = Request.of(method, admitted, scored_len, top_only)
+            asks = params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
+            resumed = len(new.prefill_token_ids) > new.prompt_len  # scored before preemption
+            request = Request.of(
+                self.decoder.methods[admitted.options.decoding],
+                admitted,
+                new.prompt_len if asks and not resumed else 0,
+                reads_top_only(self, params, slot),
+                slot,
+            )
+            if request.contrasts or request.wants_risk:
+                self._requests[new.req_id] = request
+            if admitted.options.declaration.passage:
+                self.decoder.model.passages.mark(slot, admitted.passage)
 
     def _remove_request(self, req_id: str) -> bool:
         self._requests.pop(req_id, None)
@@ -92,7 +95,7 @@ class DecodingRunner(Runner):
         spans = plan.spans(input_batch, self._requests) if self._requests else []
         rows = plan.sampled_rows(spans)
         self._count_tokens(input_batch, rows)
-        self._step = None
+        self._step, self._signals = None, {}
         if spans:
             batch = self.batch(input_batch, hidden_states)
             self._step = batch, spans
@@ -101,27 +104,22 @@ class DecodingRunner(Runner):
             return super().sample(hidden_states, input_batch, grammar_output)
 
         model = self.get_model()
-        traced: dict[Row, PendingEntry] = {}
         logits = self.decoder.sample(
             batch,
             rows,
             lambda: model.compute_logits(hidden_states[input_batch.logits_indices]),
             input_batch.num_reqs,
             Constraints(self, input_batch, grammar_output).apply,
-            traced,
         )
         unused = [logits]
         with _swapped(model, "compute_logits", lambda *_: unused.pop()):
             output = super().sample(hidden_states, input_batch, grammar_output)
         if unused:  # its tokens would be plain ones under a method's name
             raise RuntimeError("vLLM sampled without the model's compute_logits.")
-        for row, pending in traced.items():
-            with gpu_sync_allowed():
-                token = int(output[0].sampled_token_ids[row.sequence, 0])
-                entry = pending.complete(token, logits[row.sequence])
-            self.traces.record(
-                pending.trace, input_batch.req_ids[row.sequence], row.position, entry
-            )
+        sampled, names = output[0].sampled_token_ids[:, 0], input_batch.req_ids
+        self.decoder.traces.record(logits, sampled, names)
+        signals = self.decoder.signaller.collect(logits, sampled)
+        self._signals = {names[sequence]: values for sequence, values in signals.items()}
         return output
 
     def _score(

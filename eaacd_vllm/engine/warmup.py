@@ -19,7 +19,7 @@ from eaacd_vllm.engine.passes.shadow import Reencoding, reencode
 from eaacd_vllm.engine.plan import Request, Row, Span
 from eaacd_vllm.engine.rows import Batch
 from eaacd_vllm.engine.stock import Runner
-from eaacd_vllm.messages import Admitted
+from eaacd_vllm.messages import Admitted, risk_model
 from eaacd_vllm.methods.base import Skip
 
 
@@ -43,9 +43,11 @@ def measure_memory(device: torch.device) -> Iterator[Memory]:
 
 @contextmanager
 def wider_logits(runner: Runner) -> Iterator[Tensor]:
-    """Holds, while vLLM measures its sampler, what our float32 logits take beyond its own."""
+    """Holds, while vLLM measures its sampler, what our float32 logits take beyond its own, and
+    the copy that a risk needs."""
+    width = 4 - runner.dtype.itemsize + 4 * bool(risk_model(runner.vllm_config.additional_config))
     size = runner.max_num_reqs * runner.vllm_config.model_config.get_vocab_size()
-    yield torch.empty(size * (4 - runner.dtype.itemsize), dtype=torch.uint8, device=runner.device)
+    yield torch.empty(size * width, dtype=torch.uint8, device=runner.device)
 
 
 def every_call(decoder: Decoder) -> list[Request]:
@@ -72,30 +74,35 @@ def rehearse(runner: Runner, decoder: Decoder) -> None:
     batch, requests = _batch(runner, decoder, BlankCaches(runner)), every_call(decoder)
     size = max(decoder.max_rows, min(runner.max_num_reqs, runner.max_num_tokens))
     for request in requests:
-        request = replace(request, skip=Skip(below=-1))  # it asks, and is never skipped
+        # It asks to skip, and never may.
+        request = replace(request, skip=Skip(below=-1), wants_risk=bool(decoder.risk_model))
         # Each token is a sequence's first, so the weak models' attention is quick.
         spans = [Span(request, 0, token, range(1), True) for token in range(len(batch.hidden))]
         decoder.run_weak_models(batch, spans)
         rows = plan.sampled_rows(spans[: decoder.max_rows])
         if request.call.shadow != "reencode":
             rows[0] = rows[0]._replace(position=runner.max_model_len - 1)  # sizes the mask
-        decoder.sample(
+        logits = decoder.sample(
             batch,
             rows,
             lambda: decoder.model.module.compute_logits(batch.hidden[:size]),
             size,
             lambda plain, _: plain.to(torch.float32, copy=True),
-            {},
         )
+        decoder.signaller.collect(logits, logits.new_zeros(size, dtype=torch.int64))
+        del logits
 
-    if any(request.call.shadow == "reencode" for request in requests):
+    reencoders = [r.options.declaration for r in requests if r.call.shadow == "reencode"]
+    if reencoders:
         length = min(decoder.server.startup.max_reencode_len, runner.max_model_len)
         mask = batch.hidden.new_zeros(length, dtype=torch.bool)
         longest = [
             Reencoding(0, batch.history(0)[:length], mask, start=0)
             for _ in range(max(1, runner.max_num_tokens // length))
         ]
-        reencode(decoder.model, batch.caches, longest)
+        whole = any(declared.passage for declared in reencoders)
+        run = decoder.model.final_hidden if whole else decoder.model.final_residual
+        reencode(run, batch.caches, longest)
 
 
 @torch.inference_mode()

@@ -45,10 +45,10 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
 
     def open_trace(self, trace_id: str) -> None:
         if self.rank == 0:
-            self.model_runner.traces.open(trace_id)
+            self.model_runner.decoder.traces.open(trace_id)
 
     def close_trace(self, trace_id: str) -> list[TracedSequence]:
-        return self.model_runner.traces.close(trace_id)
+        return self.model_runner.decoder.traces.close(trace_id)
 
     def take_decoding_counts(self) -> dict[str, dict[str, float]]:
         return self.model_runner.decoder.counts.take()
@@ -61,7 +61,8 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
     def _announce(self) -> None:
         decoder = self.model_runner.decoder
         server = decoder.server
-        options = server.defaults.model_dump(exclude={"decoding"}) | server.startup.model_dump()
+        options = server.defaults.model_dump(exclude={"decoding", "decline_text"})
+        options |= server.startup.model_dump()
         unused = tuple(f"{name}_" for name in declarations() if name not in server.methods)
         backend = "PyTorch"
         if uses_triton(self.device):
@@ -72,7 +73,9 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
             ", ".join(server.methods),
             server.defaults.decoding,
             " ".join(
-                f"{k}={v}" for k, v in options.items() if v is not None and not k.startswith(unused)
+                f"{k}={v}"
+                for k, v in options.items()
+                if v not in (None, []) and not k.startswith(unused)
             ),
             backend,
             self.model_runner.decoding_memory.held / 2**20,

@@ -50,6 +50,9 @@ class Rows(Protocol):
         Call it before `experts`, and the two share one pass over the experts' weights.
         """
 
+    def without_passage(self, reencode: bool) -> Tensor:
+        """`hidden` with each row's passage hidden from attention."""
+
     def residual(self, layer: int) -> Tensor:
         """[R, D]: the residual stream after this many decoder layers."""
 
@@ -72,6 +75,7 @@ class Contrast(NamedTuple):
     plain: Tensor  # [R, V]: z
     uncertainty: Tensor  # [R]: λ
     decision: Decision | None = None
+    without_passage: Tensor | None = None  # [R, V]: z̃
 
 
 class Skip(NamedTuple):
@@ -81,6 +85,7 @@ class Skip(NamedTuple):
     # then skips if only its top token is read, and no p and q could change that.
     certain: bool = False
     below: float = 0.0  # the method itself gives z where λ is under this
+    weight: float = 0.0  # if above 0, it takes the place of λ in that promise
 
 
 class Method:
@@ -129,6 +134,12 @@ class Method:
 def uncertainty(logits: Tensor) -> Tensor:
     """λ = entropy(softmax(z)) / ln V."""
     return torch.special.entr(logits.float().softmax(-1)).sum(-1) / math.log(logits.shape[-1])
+
+
+def jensen_shannon(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """½ KL(p ‖ m) + ½ KL(q ‖ m), with m their mean."""
+    log_m = torch.logaddexp(log_p, log_q) - math.log(2)
+    return (log_p.exp() * (log_p - log_m) + log_q.exp() * (log_q - log_m)).sum(-1) / 2
 
 
 def plausible(plain: Tensor, cutoff: Tensor, allowed: Tensor | None) -> Tensor:

@@ -1,13 +1,12 @@
 """DoLa (Chuang et al., 2023): log p − log q_j, for the early layer j that differs most from p."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.methods.base import Contrast, Method, Rows, Shape, uncertainty
+from eaacd_vllm.methods.base import Contrast, Method, Rows, Shape, jensen_shannon, uncertainty
 from eaacd_vllm.options import Options
 
 
@@ -18,12 +17,6 @@ def even_layers(shape: Shape, half: str) -> list[int]:
         for layer in range(2 if shape.tied_embeddings else 0, shape.layers, 2)
         if (layer < shape.layers / 2) == (half == "low")
     ]
-
-
-def jensen_shannon(log_p: Tensor, log_q: Tensor) -> Tensor:
-    """½ KL(p ‖ m) + ½ KL(q ‖ m), with m their mean."""
-    log_m = torch.logaddexp(log_p, log_q) - math.log(2)
-    return (log_p.exp() * (log_p - log_m) + log_q.exp() * (log_q - log_m)).sum(-1) / 2
 
 
 class Dola(Method):

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from eaacd_vllm.evaluation.data.item import Item
-from eaacd_vllm.methods.dola import jensen_shannon
+from eaacd_vllm.methods.base import jensen_shannon
 from eaacd_vllm.studies.answering import answer
 from eaacd_vllm.studies.intervals import interval, spell
 from eaacd_vllm.studies.subject import Subject

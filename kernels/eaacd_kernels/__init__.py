@@ -18,6 +18,7 @@ from eaacd_kernels.masked_attention import masked_attention
 from eaacd_kernels.mix import mix_experts
 from eaacd_kernels.paged import PagedKV
 from eaacd_kernels.reliability import reliability
+from eaacd_kernels.scores import token_scores
 from eaacd_kernels.skip import Reach, skippable
 from eaacd_kernels.states import Readout, Route, expert_states
 from eaacd_kernels.tally import tally
@@ -40,5 +41,6 @@ __all__ = [
     "reliability",
     "skippable",
     "tally",
+    "token_scores",
     "uses_triton",
 ]

@@ -19,6 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from eaacd_kernels.backend import dispatch
+from eaacd_kernels.scores import softmax_summary
 
 MOST_RIVALS = 512  # a row with more is hardly ever certain
 _BLOCK_V, _BLOCK_N, _BLOCK_D = 8192, 32, 256
@@ -36,17 +37,20 @@ class Reach(NamedTuple):
 
 
 def skippable_torch(
-    logits: Tensor, places: Tensor, exact: Tensor, below: Tensor, reach: Reach
+    logits: Tensor, places: Tensor, exact: Tensor, below: Tensor, fixed: Tensor, reach: Reach
 ) -> Tensor:
     """[R]: λ for each row `places` [R] of `logits` [N, V] that can skip, and −1 for the others.
 
     A row can if its λ is under `below` [R], or if `exact` [R] is set and its top token is certain.
+    Where `fixed` [R] is above 0, it takes the place of λ in the bound.
     """
     z = logits[places].float()
     weight = torch.special.entr(z.softmax(-1)).sum(-1, keepdim=True) / math.log(z.shape[-1])
     top, best = z.max(-1, keepdim=True)
     slack = _slack(logits.dtype) * top.abs().clamp(min=1)
-    most = (weight * (1 + slack) + _LAMBDA_ERROR).clamp(max=1)
+    most = (fixed[:, None].where(fixed[:, None] > 0, weight) * (1 + slack) + _LAMBDA_ERROR).clamp(
+        max=1
+    )
     lead, loose = (1 - most) * (top - slack - z), reach.tokens[best] + reach.tokens
     rivals = ~(lead > most * loose).scatter_(-1, best, True)
     if reach.weight is not None:
@@ -66,6 +70,7 @@ def _skippable_kernel(
     places: tl.tensor,
     exact: tl.tensor,
     below: tl.tensor,
+    fixed: tl.tensor,
     reach: tl.tensor,
     head: tl.tensor,
     gains: tl.tensor,
@@ -85,22 +90,11 @@ def _skippable_kernel(
     row = tl.program_id(0)
     logits += tl.load(places + row).to(tl.int64) * row_stride
 
-    top, best, mass, moment = -1e30, 0, 0.0, 0.0  # the running sums of `entropy`
-    for start in range(0, vocab, BLOCK_V):
-        token = start + tl.arange(0, BLOCK_V)
-        z = tl.load(logits + token, token < vocab, float("-inf")).to(tl.float32)
-        tile_top, tile_best = tl.max(z, 0, return_indices=True)
-        best = tl.where(tile_top > top, start + tile_best, best)
-        shift = top - tl.maximum(top, tile_top)
-        top = tl.maximum(top, tile_top)
-        centred = tl.where(token < vocab, z - top, -1e30)
-        p = tl.exp(centred)
-        moment = tl.exp(shift) * (moment + mass * shift) + tl.sum(p * centred, 0)
-        mass = tl.exp(shift) * mass + tl.sum(p, 0)
-    weight = (tl.log(mass) - moment / mass) / log_vocab
+    top, best, _, entropy = softmax_summary(logits, vocab, BLOCK_V)
+    weight, given = entropy / log_vocab, tl.load(fixed + row)
 
     slack = relative_slack * tl.maximum(tl.abs(top), 1.0)
-    most = tl.minimum(weight * (1 + slack) + lambda_error, 1.0)
+    most = tl.minimum(tl.where(given > 0, given, weight) * (1 + slack) + lambda_error, 1.0)
     own_reach = tl.load(reach + best)
     listed += row * MOST_RIVALS
     rivals = 0
@@ -137,13 +131,13 @@ def _skippable_kernel(
 
 
 def skippable_triton(
-    logits: Tensor, places: Tensor, exact: Tensor, below: Tensor, reach: Reach
+    logits: Tensor, places: Tensor, exact: Tensor, below: Tensor, fixed: Tensor, reach: Reach
 ) -> Tensor:
     vocab = logits.shape[1]
     out = reach.tokens.new_empty(len(places))
     listed = out.new_empty((len(places), MOST_RIVALS), dtype=torch.int32)
     _skippable_kernel[(len(places),)](
-        logits, places, exact, below, *reach, listed, out, logits.stride(0), vocab,
+        logits, places, exact, below, fixed, *reach, listed, out, logits.stride(0), vocab,
         math.log(vocab), _slack(logits.dtype), _LAMBDA_ERROR, len(reach.gains), MOST_RIVALS,
         min(_BLOCK_V, triton.next_power_of_2(vocab)), _BLOCK_N, _BLOCK_D, num_warps=16,
     )  # fmt: skip

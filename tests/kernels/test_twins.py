@@ -114,11 +114,32 @@ def test_skippable(vocab, dtype):
     places = torch.tensor([7, 7, 0, 1, 2, 3, 4, 5, 6, 3]).int()
     exact, below = torch.ones(10), torch.zeros(10)
     exact[[1, 9]], below[9] = 0, 0.5
-    args = (logits.to(dtype), places, exact, below, Reach(20 * torch.rand(vocab), None, exact))
+    fixed = 0.3 * (places == 4)
+    args = (
+        logits.to(dtype),
+        places,
+        exact,
+        below,
+        fixed,
+        Reach(20 * torch.rand(vocab), None, exact),
+    )
     assert_twins_agree("skip", "skippable", *args)
     skips = twins("skip", "skippable")[0](*args) >= 0
     assert skips[[0, 9]].all()
     assert not skips[[1, 7, 8]].any()
+
+
+@drawn(VOCABS, DTYPES)
+@example(9000, torch.bfloat16)
+def test_token_scores(vocab, dtype):
+    logits = (4 * torch.randn(5, vocab)).to(dtype)
+    logits[3, :-1] = -torch.inf  # as a cut-off leaves them
+    tokens = torch.stack([logits[4].argmax(), torch.tensor(vocab - 1), logits[0].argmin()])
+    args = (logits, torch.tensor([4, 3, 0]).int(), tokens)
+    assert_twins_agree("scores", "token_scores", *args)
+    scores = twins("scores", "token_scores")[0](*args)
+    assert scores[:, 2].tolist() == [0, 0, 1]
+    assert scores[1, :2].tolist() == [0, 0]
 
 
 @drawn(st.integers(2, 600), st.integers(20, MOST_RIVALS - 1), DTYPES)
@@ -133,7 +154,7 @@ def test_skippable_measures_the_rivals_themselves(size, rivals, dtype):
     logits[:, top], logits[:, near[:rivals]] = 0, -12
     logits[1, far], logits[2, near] = -12, -12
     reach = Reach(torch.full((vocab,), 1e5 / 2), weight.to(dtype), torch.rand(size) + 0.5)
-    args = (logits.to(dtype), rows.int(), (rows != 3).float(), torch.zeros(4), reach)
+    args = (logits.to(dtype), rows.int(), (rows != 3).float(), *torch.zeros(2, 4), reach)
     assert_twins_agree("skip", "skippable", *args)
     assert (twins("skip", "skippable")[0](*args) >= 0).tolist() == [True, False, False, False]
 

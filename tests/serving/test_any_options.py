@@ -14,6 +14,15 @@ from tests.support.compare import LOWEST, random_prompt
 SCHEMA = Options.model_json_schema()["properties"]
 KEYS = [key for key in SCHEMA if key != "decoding"]
 SHARED_SERVERS_LIMITS = {"eaacd_groups": 8, "scmoe_rank": 12}  # max_groups; the model's experts
+# For options that are no number and no choice: what the shared server allows, and a value of the
+# right type that none does. tests/setups/test_risk.py has a server that allows a risk.
+OTHERS = {
+    "passage": (None, ""),
+    "passage_tag": (None, "<doc>"),
+    "passage_tokens": (st.sampled_from([[0, 1], [0, 9], [8, 9], [1, 2, 2, 5]]), [-1, 2]),
+    "risk": (st.just("off"), "on"),
+    "decline_text": (st.text(), "x" * 10_001),
+}
 READS = [{}, {"logprobs": 1}, {"logprobs": 1, "echo": True}]
 seeded = settings(derandomize=True, database=None, deadline=None)
 
@@ -32,16 +41,22 @@ def choices(key):
 
 
 def allowed(key, method):
+    if key in OTHERS:
+        return OTHERS[key][0]
     if choices(key):
         return st.sampled_from(choices(key))
     least, most, whole = bounds(key)
     if key != "scmoe_rank" or method == "scmoe":
         most = SHARED_SERVERS_LIMITS.get(key, most)
     numbers = st.sampled_from([least, most]) | (st.integers if whole else st.floats)(least, most)
-    return numbers | numbers.map(str)
+    return (
+        numbers | numbers.map(str) | (st.just("adaptive") if key == "cad_alpha" else st.nothing())
+    )
 
 
 def refused(key):
+    if key in OTHERS:
+        return st.sampled_from([OTHERS[key][1], 1, 0.5, [], [0.5, "a"], {}, 2**63, "\ud800"])
     values = st.none() | st.booleans() | st.text().map("?{}".format) | st.lists(st.integers())
     values |= st.dictionaries(st.text(), st.none(), max_size=1)
     values |= st.sampled_from([math.nan, math.inf, -math.inf, 2**63, 10**400, "\ud800"])
@@ -64,7 +79,9 @@ def send(server, xargs, **body):
 @settings(seeded, max_examples=20)
 @given(data=st.data(), temperature=st.sampled_from([0, 1]), reads=st.sampled_from(READS))
 def test_options_within_their_bounds_are_served(server, method, data, temperature, reads):
-    options = data.draw(st.fixed_dictionaries({}, optional={k: allowed(k, method) for k in KEYS}))
+    optional = {k: allowed(k, method) for k in KEYS if k not in ("passage", "passage_tag")}
+    required = {"passage_tokens": optional.pop("passage_tokens")}
+    options = data.draw(st.fixed_dictionaries(required, optional=optional))
     sampling = {"temperature": temperature, "seed": 0, "ignore_eos": True}
     response = send(server, options | {"decoding": method}, **reads, **sampling)
     assert response.status_code == 200, f"{response.text}\n{server.errors()}"

@@ -29,6 +29,8 @@ def assert_continues(reference, prompt, choice, options):
 
 def test_mixed_methods_share_a_batch_with_an_abort(server, reference):
     cases = [{"decoding": method} for method in METHODS] + [
+        {"decoding": "cad", "passage_tokens": [2, 20]},
+        {"decoding": "cad", "passage_tokens": [15, 35], "cad_alpha": "adaptive"},
         {"eaacd_shadow": "reencode"},
         {"eaacd_shadow": "none"},
         {"eaacd_groups": 2, "eaacd_beta": 1.5},

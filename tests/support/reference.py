@@ -6,6 +6,7 @@ It imports nothing from the product.
 import math
 import threading
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -26,6 +27,8 @@ DEFAULTS = {
     "eaacd_experts": "all",
     "eaacd_reliability": "full",
     "eaacd_min_lambda": 0,
+    "cad_alpha": 0.5,
+    "cad_shadow": "query",
     "cd_temperature": 0.5,
     "dola_layers": "low",
     "end_lambda": 1.0,
@@ -86,8 +89,10 @@ class Reference:
             step = Step(array(main.logits[t]))
             if options["decoding"] == "eaacd":
                 attention = array(main.attention[t, : t + 1])
-                shadow = self._shadow(tokens[: t + 1], options["eaacd_shadow"])
+                shadow = partial(self._shadow_residual, tokens[: t + 1], options["eaacd_shadow"])
                 self.eaacd(step, main.residual[t], attention, shadow, options)
+            elif options["decoding"] == "cad":
+                self._cad(step, tokens[: t + 1], options)
             else:
                 early = [array(self.model.head(stream[t])) for stream in main.streams]
                 self._baseline(step, early, weak and array(weak.logits[t]), options)
@@ -126,21 +131,25 @@ class Reference:
             "masked_positions": masked,
         }
 
-    def _shadow(self, tokens, kind):
-        t = len(tokens) - 1
+    def _shadow(self, tokens, kind, masked):
+        visible = torch.ones(len(tokens), len(tokens), dtype=torch.bool)
+        # Under `query` the earlier tokens run as they did; only the last one's view is narrowed.
+        visible[slice(None) if kind == "reencode" else -1, masked] = False
+        return self.model.run(tokens, visible=visible.fill_diagonal_(True))
 
-        def reencode(masked):
-            visible = torch.ones(t + 1, t + 1, dtype=torch.bool)
-            visible[:, masked] = False
-            return self.model.run(tokens, visible=visible.fill_diagonal_(True)).residual[t]
+    def _shadow_residual(self, tokens, kind, masked):
+        return self._shadow(tokens, kind, masked).residual[-1]
 
-        def query(masked):
-            # The earlier tokens run as they did; only the last one's view is narrowed.
-            visible = torch.ones(t + 1, t + 1, dtype=torch.bool)
-            visible[t, masked] = False
-            return self.model.run(tokens, visible=visible).residual[t]
-
-        return reencode if kind == "reencode" else query
+    def _cad(self, step, tokens, options):
+        edges = options["passage_tokens"]
+        marked = {i for span in zip(edges[::2], edges[1::2], strict=True) for i in range(*span)}
+        masked = [i for i in range(1, len(tokens) - 1) if i in marked]
+        z, blind = step.plain, array(self._shadow(tokens, options["cad_shadow"], masked).logits[-1])
+        alpha = options["cad_alpha"]
+        if alpha == "adaptive":
+            alpha = np.nan_to_num(jensenshannon(softmax(z), softmax(blind))) ** 2
+        step.logits = z + alpha * (z - blind)
+        step.trace = {"without_passage": log_softmax(blind)}
 
     def _baseline(self, step, early, weak, options):
         z, method, count = step.plain, options["decoding"], len(early)

@@ -1,6 +1,6 @@
 """Step 7: the model again, with some positions hidden. Neither shadow writes to the KV cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,11 +9,12 @@ from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 
 from eaacd_kernels import masked_attention
-from eaacd_vllm.engine.model import TappedModel
 from eaacd_vllm.engine.passes.kv import Caches
 from eaacd_vllm.engine.taps import SidePass
 
 _QUERY_TILE = 512  # bounds the attention scores of a long sequence
+
+Run = Callable[[SidePass, Tensor, Tensor], Tensor]  # the model, from token ids and positions
 
 
 @dataclass
@@ -84,14 +85,14 @@ class _ReencodePass(SidePass):
                 o[tile] = heads[0].transpose(0, 1)
 
 
-def reencode(model: TappedModel, caches: Caches, sequences: Sequence[Reencoding]) -> Tensor:
-    """The last layer's residual stream [sequences, D] at the end of each sequence."""
+def reencode(run: Run, caches: Caches, sequences: Sequence[Reencoding]) -> Tensor:
+    """What `run` gives, [sequences, D], at the end of each sequence."""
     residuals = []
-    for pieces in _pack(sequences, model.max_tokens):
+    for pieces in _pack(sequences, caches.runner.max_num_tokens):
         side = _ReencodePass(caches, pieces)
         input_ids = torch.cat([sequence.tokens[start:end] for sequence, start, end in pieces])
         positions = torch.cat([torch.arange(start, end) for _, start, end in pieces])
-        residual = model.final_residual(side, input_ids, positions.to(input_ids.device))
+        residual = run(side, input_ids, positions.to(input_ids.device))
         parts = residual.split([end - start for _, start, end in pieces])
         for (sequence, _, end), part in zip(pieces, parts, strict=True):
             if end == len(sequence.tokens):
