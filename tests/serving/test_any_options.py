@@ -49,9 +49,8 @@ def allowed(key, method):
     if key != "scmoe_rank" or method == "scmoe":
         most = SHARED_SERVERS_LIMITS.get(key, most)
     numbers = st.sampled_from([least, most]) | (st.integers if whole else st.floats)(least, most)
-    return (
-        numbers | numbers.map(str) | (st.just("adaptive") if key == "cad_alpha" else st.nothing())
-    )
+    words = st.just("adaptive") if key == "cad_alpha" else st.nothing()
+    return numbers | numbers.map(str) | words
 
 
 def refused(key):
