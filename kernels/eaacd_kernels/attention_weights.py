@@ -6,18 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from eaacd_kernels.backend import dispatch, dot
+from eaacd_kernels.dense import dense_weights
+from eaacd_kernels.fp8 import as_bytes, decode
 from eaacd_kernels.paged import (
-    BLOCK_POSITIONS,
-    MAX_SLICES,
     PagedKV,
-    attend,
     contexts,
     dense_heads,
+    load_cached,
     load_vectors,
     locate,
-    slices_of,
     tile_shape,
 )
+from eaacd_kernels.slices import MAX_SLICES, attend, slices_of
 
 _MAX_SPLITS = 64
 
@@ -33,14 +33,15 @@ def attention_weights_torch(
     """[R, `length`] weights from each `query` [R, H, S] to positions up to its own; 0 elsewhere.
 
     Row r belongs to row `requests[r]` of the block table, and stands at `positions[r]`. Without
-    `zero_unseen`, what a row cannot see may hold anything, and `length` costs no time.
+    `zero_unseen`, what a row cannot see may hold anything, and `length` costs no time. The weights
+    sum to less than 1 where there are sinks.
     """
     weights = query.new_zeros((len(query), length), dtype=torch.float32)
     for context in contexts(cache, requests, positions):
-        grouped = query[context.rows].unflatten(1, (cache.keys.shape[1], -1)).float() * cache.scale
-        scores = torch.einsum("rghs,gls->ghrl", grouped, context.read(cache.keys).float())
-        scores.masked_fill_((context.distance < 0) | (context.distance >= cache.window), -torch.inf)
-        weights[context.rows, context.span] = scores.softmax(-1).mean((0, 1))
+        keys = decode(context.read(cache.keys), torch.float32, cache.key_scale)
+        visible = (context.distance >= 0) & (context.distance < cache.window)
+        heads = dense_weights(query[context.rows], keys, visible, cache.scale, cache.sinks)
+        weights[context.rows, context.span] = heads.mean((0, 1))
     return weights
 
 
@@ -66,16 +67,20 @@ def _attention_weights_kernel(
     G: tl.constexpr,
     GROUP: tl.constexpr,
     S: tl.constexpr,
+    REST: tl.constexpr,
+    FP8: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_S: tl.constexpr,
+    BLOCK_REST: tl.constexpr,
     BLOCK_L: tl.constexpr,
     MAX_SLICES: tl.constexpr,
 ) -> None:
     row, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     end = tl.load(positions + row).to(tl.int32) + 1
     table += tl.load(requests + row) * table_stride
-    real = tl.arange(0, BLOCK_H) < GROUP
+    query += row * query_stride
+    dtype: tl.constexpr = query.dtype.element_ty
     slices, used = slices_of(spans, row, MAX_SLICES)
 
     for start in range(tl.maximum(end - window, 0) + split * BLOCK_L, end, splits * BLOCK_L):
@@ -84,15 +89,23 @@ def _attention_weights_kernel(
         offsets = locate(table, at, valid, block_stride, slot_stride, BLOCK_SIZE)
         total = tl.zeros([BLOCK_L], tl.float32)
         for kv_head in range(G):
-            head = kv_head * GROUP + tl.arange(0, BLOCK_H)
-            q = load_vectors(query + row * query_stride, head * S, real, S, BLOCK_S)
-            k = load_vectors(keys, offsets, valid, S, BLOCK_S)
-            scores = dot(q, tl.trans(k), tl.zeros([BLOCK_H, BLOCK_L], tl.float32)) * scale
-            parts = log_mass + slices[None, :] * G * GROUP + head[:, None]
-            parts = tl.load(parts, real[:, None] & used[None, :], -1e30)
-            top = tl.max(parts, 1)
-            scores -= (top + tl.log(tl.sum(tl.exp(parts - top[:, None]), 1)))[:, None]
-            total += tl.sum(tl.exp(tl.where(real[:, None] & valid[None, :], scores, -1e30)), 0)
+            k = load_cached(keys, offsets, valid, dtype, S, BLOCK_S, FP8)
+            if REST:
+                k_rest = load_cached(keys + S, offsets, valid, dtype, REST, BLOCK_REST, FP8)
+            for first in range(0, GROUP, BLOCK_H):
+                member = first + tl.arange(0, BLOCK_H)
+                head, real = kv_head * GROUP + member, member < GROUP
+                q = load_vectors(query, head * (S + REST), real, S, BLOCK_S)
+                scores = dot(q, tl.trans(k), tl.zeros([BLOCK_H, BLOCK_L], tl.float32))
+                if REST:
+                    q_rest = load_vectors(query + S, head * (S + REST), real, REST, BLOCK_REST)
+                    scores = dot(q_rest, tl.trans(k_rest), scores)
+                parts = log_mass + slices[None, :] * G * GROUP + head[:, None]
+                parts = tl.load(parts, real[:, None] & used[None, :], -1e30)
+                top = tl.max(parts, 1)
+                lse = top + tl.log(tl.sum(tl.exp(parts - top[:, None]), 1))
+                scores = scores * scale - lse[:, None]
+                total += tl.sum(tl.exp(tl.where(real[:, None] & valid[None, :], scores, -1e30)), 0)
             offsets += head_stride
         tl.store(weights + row * length + at, total / (G * GROUP), valid)
 
@@ -109,11 +122,12 @@ def attention_weights_triton(
     spans, log_mass, _ = attend(query, cache, requests, positions, None, scores_only=True)
     allocate = query.new_zeros if zero_unseen else query.new_empty
     weights = allocate((len(query), length), dtype=torch.float32)
-    splits = min(_MAX_SPLITS, triton.cdiv(length, BLOCK_POSITIONS))
+    shape = tile_shape(query, cache)
+    splits = min(_MAX_SPLITS, triton.cdiv(length, shape["BLOCK_L"]))
     _attention_weights_kernel[(len(query), splits)](
-        query, cache.keys, cache.table, requests, positions, spans, log_mass, weights,
+        query, as_bytes(cache.keys), cache.table, requests, positions, spans, log_mass, weights,
         query.stride(0), *cache.keys.stride()[:3], cache.table.stride(0), length,
-        cache.scale, cache.window, cache.keys.shape[1], **tile_shape(query, cache),
+        cache.scale * cache.key_scale, cache.window, cache.keys.shape[1], **shape,
         MAX_SLICES=MAX_SLICES, num_stages=2,
     )  # fmt: skip
     return weights

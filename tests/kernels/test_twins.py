@@ -201,14 +201,14 @@ def assert_attention_agrees(lengths, group, kv_heads, size, window):
 )
 @example([2200, 3], 1, 1, 8, 2**30)  # more tiles than a row may have slices
 def test_attention(lengths, group, kv_heads, size, window):
-    with patch("eaacd_kernels.paged._PROGRAMS", 256):  # a GPU's
+    with patch("eaacd_kernels.slices._PROGRAMS", 256):  # a GPU's
         assert_attention_agrees(lengths, group, kv_heads, size, window)
 
 
 @pytest.fixture
 def few_programs(monkeypatch):
-    monkeypatch.setattr("eaacd_kernels.paged._BLOCK_ROWS", 4)
-    monkeypatch.setattr("eaacd_kernels.paged._PROGRAMS", 1)
+    monkeypatch.setattr("eaacd_kernels.slices._BLOCK_ROWS", 4)
+    monkeypatch.setattr("eaacd_kernels.slices._PROGRAMS", 1)
 
 
 def test_attention_with_more_rows_than_share_programs(few_programs):
@@ -216,7 +216,7 @@ def test_attention_with_more_rows_than_share_programs(few_programs):
 
 
 def test_a_long_context_gets_the_spare_programs(few_programs):
-    from eaacd_kernels.paged import attend
+    from eaacd_kernels.slices import attend
 
     where = paged([10, 2000, 10, 10], 1, 8, 2**30)
     slices = attend(torch.randn(4, 1, 8), *where, None, scores_only=True)
