@@ -29,6 +29,7 @@ def _attend(
     values: NDArray,
     table: NDArray,  # [requests, blocks]
     requests: NDArray,  # [decoding requests, 4]: row of `table`, token, first key, end of keys
+    sinks: NDArray,  # [heads], −∞ where there is none
     part: int,
     parts: int,
 ) -> None:
@@ -37,7 +38,7 @@ def _attend(
     for job in range(part, len(requests) * heads, parts):
         row, token, first, end = requests[job // heads]
         query, kv_head = queries[token, job % heads], job % heads * kv_heads // heads
-        scores, top, total = np.empty(end, np.float32), np.float32(-np.inf), np.float32(0)
+        scores, top = np.empty(end, np.float32), sinks[job % heads]
         starts = range(first - first % block_size, end, block_size)
         for start in starts:
             block = np.ascontiguousarray(keys[table[row, start // block_size], kv_head])  # a view
@@ -46,7 +47,7 @@ def _attend(
                 for i in range(size):
                     score += query[i] * _widen(key[i])
                 scores[position], top = score, max(top, score)
-        query[:] = 0
+        query[:], total = 0, np.exp(sinks[job % heads] - top)
         for start in starts:
             block = np.ascontiguousarray(values[table[row, start // block_size], kv_head])
             for position in range(max(first, start), min(end, start + block_size)):
@@ -65,11 +66,13 @@ def decode_attention(
     table: Tensor,
     requests: list[tuple[int, ...]],
     scale: float,
+    sinks: Tensor | None,
 ) -> Tensor:
     """[tokens, heads, D] in float32, of which only the tokens of `requests` mean anything."""
     out = query.float().contiguous().mul_(scale)
     caches = (cache.view(torch.uint16).numpy() for cache in (key_cache, value_cache))
-    arrays = out.numpy(), *caches, table.contiguous().numpy(), np.array(requests)
+    sinks = out.new_full([query.shape[1]], -torch.inf) if sinks is None else sinks.detach().float()
+    arrays = out.numpy(), *caches, table.contiguous().numpy(), np.array(requests), sinks.numpy()
     keys = query.shape[1] * sum(end - first for *_, first, end in requests)
     parts = min(torch.get_num_threads(), 1 + keys // _KEYS_PER_THREAD)
     others = [_POOL.submit(_attend, *arrays, part, parts) for part in range(1, parts)]

@@ -1,9 +1,9 @@
 """Attention. Caches stay [blocks, kv heads, block size, head size]."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from eaacd_kernels.dense import dense_attention
 from eaacd_vllm.cpu.registry import op, spans
 
 
@@ -74,7 +74,7 @@ def cpu_attention_with_kv_cache(
     value_scale: float,
     kv_dtype: str,
 ) -> None:
-    if soft_cap or not causal or any(x is not None for x in (alibi, sinks, dynamic_causal)):
+    if soft_cap or not causal or alibi is not None or dynamic_causal is not None:
         raise NotImplementedError("The CPU platform has causal and sliding-window attention only.")
     # Each request's row, its tokens in the batch, and the keys that they see. Blocks before a
     # window may have been freed.
@@ -86,7 +86,8 @@ def cpu_attention_with_kv_cache(
         from eaacd_vllm.cpu.decode_attention import decode_attention  # Numba is slow to import
 
         if decoding := [(row, a, *keys) for row, a, b, *keys in requests if b - a == 1]:
-            out.copy_(decode_attention(query, key_cache, value_cache, block_table, decoding, scale))
+            paged = key_cache, value_cache, block_table
+            out.copy_(decode_attention(query, *paged, decoding, scale, sinks))
         requests = [request for request in requests if request[2] - request[1] != 1]
 
     block_size = key_cache.shape[2]
@@ -95,15 +96,11 @@ def cpu_attention_with_kv_cache(
         blocks = block_table[row, first_key // block_size : -(-length // block_size)]
         visible = slice(first_key % block_size, first_key % block_size + length - first_key)
         keys, values = (
-            cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)[None, :, visible]
+            cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)[:, visible]
             for cache in (key_cache, value_cache)
         )
         mask = None
         if end - start > 1:
             distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)
             mask = (distance >= 0) & (distance < reach)
-        queries = query[start:end].transpose(0, 1)[None]
-        heads = F.scaled_dot_product_attention(
-            queries, keys, values, mask, scale=scale, enable_gqa=True
-        )
-        out[start:end] = heads[0].transpose(0, 1)
+        out[start:end] = dense_attention(query[start:end], keys, values, mask, scale, sinks)

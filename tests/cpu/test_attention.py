@@ -9,6 +9,7 @@ import torch
 from eaacd_vllm.cpu.layer_ops import cpu_attention_with_kv_cache
 
 SCALE = 0.4
+SINKS = torch.arange(-2.0, 10, 2)
 
 
 @pytest.fixture
@@ -21,13 +22,15 @@ def two_threads():
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 @pytest.mark.parametrize(("kv_heads", "size", "block_size"), [(6, 64, 16), (2, 20, 5)])
-@pytest.mark.parametrize("window", [-1, 1, 21])
+@pytest.mark.parametrize(("window", "sinks"), [(-1, None), (1, None), (21, None), (21, SINKS)])
 @pytest.mark.parametrize(
     "requests",  # each one's new tokens and length
     [[(1, 1)], [(1, 80), (7, 40), (1, 33), (3, 3)], [(1, 3000), (1, 17)]],
     ids=["first token", "mixed", "long"],
 )
-def test_attention(two_threads, dtype, tolerance, kv_heads, size, block_size, window, requests):
+def test_attention(
+    two_threads, dtype, tolerance, kv_heads, size, block_size, window, sinks, requests
+):
     torch.manual_seed(0)
     new, lengths = zip(*requests, strict=True)
     starts, blocks = np.cumsum([0, *new]).tolist(), math.ceil(max(lengths) / block_size)
@@ -45,13 +48,13 @@ def test_attention(two_threads, dtype, tolerance, kv_heads, size, block_size, wi
         cache[table[row, at // block_size], :, :, at % block_size] = pairs[at]
         keys, values = pairs.double().repeat_interleave(6 // kv_heads, 1).unbind(2)
         scores = torch.einsum("thd,shd->hts", query[starts[row] :][:count].double(), keys) * SCALE
-        exact.append(
-            torch.einsum("hts,shd->thd", scores.where(seen, -math.inf).softmax(-1), values)
-        )
+        odds = scores.exp() * seen
+        total = odds.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+        exact.append(torch.einsum("hts,shd->thd", odds / total, values))
 
     out = torch.empty(query.shape, dtype=dtype)
     cpu_attention_with_kv_cache(
         *(query, *cache.unbind(2), out, torch.tensor(starts), torch.tensor(lengths), SCALE, True),
-        *(None, window, table, 0, torch.empty(0), None, None, 1, 1, "auto"),
+        *(None, window, table, 0, torch.empty(0), sinks, None, 1, 1, "auto"),
     )
     torch.testing.assert_close(out.double(), torch.cat(exact), atol=tolerance, rtol=tolerance)

@@ -21,7 +21,8 @@ class Caches:
     def of(self, layer: Attention) -> PagedKV:
         keys, values = _split(self._storage(layer))
         window = layer.sliding_window or NO_WINDOW
-        return PagedKV(keys, values, self._table(layer), layer.impl.scale, window)
+        sinks = getattr(layer.impl, "sinks", None)
+        return PagedKV(keys, values, self._table(layer), layer.impl.scale, window, sinks)
 
     def forget_tables(self) -> None:
         self._tables.clear()
@@ -64,9 +65,9 @@ def check_attention(layer: Attention) -> None:
     """Refuse what our kernels do not compute."""
     if layer.kv_cache_dtype != "auto":
         raise UserError("--decoding does not support a quantised KV cache; use another checkpoint.")
-    extras = (getattr(layer.impl, name, None) for name in ("alibi_slopes", "sinks"))
-    if getattr(layer.impl, "logits_soft_cap", None) or any(x is not None for x in extras):
-        raise UserError("--decoding does not support ALiBi, sinks or soft caps; use another model.")
+    alibi, cap = (getattr(layer.impl, name, None) for name in ("alibi_slopes", "logits_soft_cap"))
+    if cap or alibi is not None:
+        raise UserError("--decoding does not support ALiBi or soft caps; use another model.")
     if layer.attn_backend.forward_includes_kv_cache_update:
         raise _wrong_backend(layer)
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 
 from eaacd_kernels import masked_attention
+from eaacd_kernels.dense import dense_attention
 from eaacd_vllm.engine.passes.kv import Caches
 from eaacd_vllm.engine.taps import SidePass
 
@@ -58,31 +58,24 @@ class _ReencodePass(SidePass):
     ) -> None:
         cache = self.caches.of(layer)
         sizes = [end - start for _, start, end in self.pieces]
-        tensors = (tensor.split(sizes) for tensor in (query, key, value, out))
+        tensors = (tensor.split(sizes) for tensor in (query, *cache.rounded(key, value), out))
         for (sequence, start, end), q, k, v, o in zip(self.pieces, *tensors, strict=True):
             at = torch.arange(end, device=q.device)
             if start == sequence.start:
-                prefix = cache.locate(sequence.request, at[:start])
-                past = cache.keys[prefix], cache.values[prefix]
+                past = cache.read(cache.locate(sequence.request, at[:start]), k.dtype)
             else:
                 past = sequence.carried.pop(layer.layer_name)
             k, v = torch.cat([past[0], k]), torch.cat([past[1], v])
             if end < len(sequence.tokens):
                 sequence.carried[layer.layer_name] = k, v
 
+            heads_first = k.transpose(0, 1), v.transpose(0, 1)
             for first in range(0, end - start, _QUERY_TILE):
                 tile = slice(first, first + _QUERY_TILE)
                 distance = at[start:][tile, None] - at
                 earlier = (distance > 0) & (distance < cache.window) & ~sequence.mask[:end]
-                heads = F.scaled_dot_product_attention(
-                    q[tile].transpose(0, 1)[None],
-                    k.transpose(0, 1)[None],
-                    v.transpose(0, 1)[None],
-                    attn_mask=earlier | (distance == 0),
-                    scale=cache.scale,
-                    enable_gqa=True,
-                )
-                o[tile] = heads[0].transpose(0, 1)
+                visible = earlier | (distance == 0)
+                o[tile] = dense_attention(q[tile], *heads_first, visible, cache.scale, cache.sinks)
 
 
 def reencode(run: Run, caches: Caches, sequences: Sequence[Reencoding]) -> Tensor:

@@ -4,6 +4,7 @@ Each of its attention layers has a twin that never runs, but is registered with 
 pages in the same blocks as the main model. Accounting, freeing and preemption need nothing more.
 """
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,6 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention
-from vllm.utils.torch_utils import set_default_torch_dtype
 
 from eaacd_kernels import masked_attention
 from eaacd_vllm.declarations import Declaration
@@ -36,8 +36,7 @@ class WeakPass(SidePass):
         self, layer: Attention, query: Tensor, key: Tensor, value: Tensor, out: Tensor
     ) -> None:
         cache = self.caches.of(self.twins[layer.layer_name])
-        slots = cache.locate(self.requests, self.positions)
-        cache.keys[slots], cache.values[slots] = key, value
+        cache.write(cache.locate(self.requests, self.positions), key, value)
         masked_attention(query, key, value, cache, self.requests, self.positions, None, out)
 
 
@@ -46,19 +45,11 @@ class WeakModel:
         self.module, self.config, like = module, config, served.head.weight
         # By token of the batch. It outlives the graph that fills it.
         self._hidden = like.new_zeros(served.max_tokens, config.model_config.get_hidden_size())
-        with set_default_torch_dtype(like.dtype), like.device:
-            self.twins = {
-                layer.layer_name: Attention(
-                    layer.num_heads,
-                    layer.head_size,
-                    layer.impl.scale,
-                    layer.num_kv_heads,
-                    cache_config=config.cache_config,
-                    per_layer_sliding_window=layer.sliding_window,
-                    prefix=f"{name}.{layer.layer_name}",
-                )
-                for layer in attention_layers(module)
-            }
+        self.twins = {}
+        for layer in attention_layers(module):
+            twin = self.twins[layer.layer_name] = copy.copy(layer)  # so, of the same kind
+            twin.layer_name = f"{name}.{layer.layer_name}"
+            served.config.compilation_config.static_forward_context[twin.layer_name] = twin
 
     def run(self, caches: Caches, input_ids: Tensor, table: Tensor) -> Tensor:
         """Extend the KV cache by the rows of `table`: tokens, requests, positions and ranks."""
