@@ -77,14 +77,6 @@ def test_the_rust_front_end(checkpoint, monkeypatch):
         configure(checkpoint("qwen"))
 
 
-def test_mla(tmp_path):
-    from transformers import DeepseekV2Config
-
-    DeepseekV2Config(architectures=["DeepseekV2ForCausalLM"]).save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="MLA attention"):
-        configure(tmp_path, skip_tokenizer_init=True)
-
-
 def test_another_vllm_version(checkpoint, monkeypatch):
     monkeypatch.setattr(plugin, "VLLM_VERSION", "0.34.0")
     with pytest.raises(UserError, match="needs vllm==0.34.0, but 0.35.0 is installed"):

@@ -67,8 +67,6 @@ def configure(args: Any, server: ServerOptions, create: Callable[[], VllmConfig]
 def _problems(config: VllmConfig) -> Iterator[str]:
     """What only the finished configuration shows."""
     model = config.model_config
-    if model.use_mla or getattr(model.hf_text_config, "kv_lora_rank", None):
-        yield f"MLA attention; serve {model.model} without --decoding"
     architecture = model.architectures[0]
     if architecture not in FAMILIES:
         names = ", ".join(family.name for family in FAMILIES.values())

@@ -1,4 +1,4 @@
-"""Attention. Caches stay [blocks, kv heads, block size, head size]."""
+"""Attention. Caches stay [blocks, kv heads, block size, head size]; a latent one has no heads."""
 
 import torch
 from torch import Tensor
@@ -104,3 +104,15 @@ def cpu_attention_with_kv_cache(
             distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)
             mask = (distance >= 0) & (distance < reach)
         out[start:end] = dense_attention(query[start:end], keys, values, mask, scale, sinks)
+
+
+@op("out")
+def mla_decode_kvcache(
+    out: Tensor, query: Tensor, cache: Tensor, scale: float, block_table: Tensor, seq_lens: Tensor
+) -> None:
+    """One token a request. The values are the first columns of the keys."""
+    for row, length in enumerate(seq_lens.tolist()):
+        blocks = block_table[row, : -(-length // cache.shape[1])]
+        keys = cache.index_select(0, blocks).flatten(0, 1)[None, :length]
+        values = keys[..., : out.shape[2]]
+        out[row] = dense_attention(query[row, None], keys, values, None, scale, None)[0]

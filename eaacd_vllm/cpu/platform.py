@@ -65,9 +65,15 @@ class TorchCpuPlatform(CpuPlatform):
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         parallel = vllm_config.parallel_config
-        executor = parallel.distributed_executor_backend
+        scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
+        executor, caching = parallel.distributed_executor_backend, cache.enable_prefix_caching
+        chunking = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens
         super().check_and_update_config(vllm_config)
         parallel.distributed_executor_backend = executor  # vLLM adds a process just to pin it
+        if (model := vllm_config.model_config) is not None and model.use_mla:
+            # vLLM turns these off, though its latent attention has the PyTorch code for both.
+            scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = chunking
+            cache.enable_prefix_caching = caching
         if parallel.world_size > 1:
             threads = max(1, len(os.sched_getaffinity(0)) // parallel.world_size)
             os.environ.setdefault("OMP_NUM_THREADS", str(threads))

@@ -19,7 +19,12 @@ from eaacd_vllm.models import FAMILIES
 from eaacd_vllm.models.final_layer import FinalLayer, lm_head
 
 # These compile KV writes or quantisation into attention, where a side pass cannot divert them.
-_ATTENTION_FUSIONS = ("fuse_attn_quant", "fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
+_ATTENTION_FUSIONS = (
+    "fuse_attn_quant",
+    "fuse_rope_kvcache",
+    "fuse_qk_norm_rope_kvcache",
+    "fuse_rope_kvcache_cat_mla",
+)
 
 
 class TappedModel:

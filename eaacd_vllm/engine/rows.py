@@ -15,7 +15,7 @@ from eaacd_vllm.engine.model import TappedModel
 from eaacd_vllm.engine.passes.kv import Caches
 from eaacd_vllm.engine.passes.shadow import QueryShadow, Reencoding, Run, reencode
 from eaacd_vllm.engine.passes.weak import WeakModel
-from eaacd_vllm.engine.taps import FINAL
+from eaacd_vllm.engine.taps import FINAL, cache_query
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods.base import Experts
 from eaacd_vllm.methods.head import Head
@@ -66,7 +66,7 @@ class EngineRows:
         self._require("attention", self.declared.attention)
         model = self.batch.model
         cache = self.batch.caches.of(model.attention[-1])
-        query = model.taps.query.index_select(0, self.tokens)
+        query = cache_query(model.attention[-1], model.taps.query.index_select(0, self.tokens))
         weights = attention_weights(
             query, cache, self.requests, self.positions, self.length, zero_unseen=False
         )

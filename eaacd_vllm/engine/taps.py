@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import direct_register_custom_op
+
+AttentionLayer = Attention | MLAAttention
 
 FINAL = -1  # the stream after the last layer's attention; other streams are numbered by layer
 _POISON = 12288.0  # exact in every dtype
@@ -28,7 +30,7 @@ class SidePass:
     stops_at_final = False  # whether to raise `Reached` instead of running the last MoE block
 
     def attend(
-        self, layer: Attention, query: Tensor, key: Tensor, value: Tensor, out: Tensor
+        self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, out: Tensor
     ) -> None:
         raise NotImplementedError
 
@@ -52,30 +54,49 @@ direct_register_custom_op(
 )
 
 
-def attention_layers(model: nn.Module) -> list[Attention]:
-    return [module for module in model.modules() if isinstance(module, Attention)]
+def attention_layers(model: nn.Module) -> list[AttentionLayer]:
+    return [module for module in model.modules() if isinstance(module, AttentionLayer)]
 
 
-def divert_attention(layer: Attention, query_buffer: Tensor | None = None) -> None:
-    """vLLM looks `impl.forward` up at run time, inside an op that compilers do not open."""
-    forward = layer.impl.forward
+def divert_attention(layer: AttentionLayer, query_buffer: Tensor | None = None) -> None:
+    """vLLM looks this method up at run time, inside an op that compilers do not open."""
+    is_latent = isinstance(layer, MLAAttention)
+    owner, name = (layer, "forward_impl") if is_latent else (layer.impl, "forward")
+    forward = getattr(owner, name)
 
-    def diverted(
-        module: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        cache: Any,
-        metadata: Any,
-        **kwargs: Any,
-    ) -> Any:
-        if isinstance(metadata, SidePass):
-            return metadata.attend(layer, query, key, value, kwargs["output"])
-        if query_buffer is not None:
-            query_buffer[: len(query)].copy_(query)
-        return forward(module, query, key, value, cache, metadata, **kwargs)
+    def diverted(*args: Any, output: Tensor, **kwargs: Any) -> Any:
+        query, key, value, _, metadata = args[-5:]
+        if not isinstance(metadata, SidePass):
+            if query_buffer is not None:
+                query_buffer[: len(query)].copy_(query)
+            return forward(*args, output=output, **kwargs)
+        if is_latent:
+            return _attend_latent(metadata, layer, query, key, value, output)
+        return metadata.attend(layer, query, key, value, output)
 
-    layer.impl.forward = diverted
+    setattr(owner, name, diverted)
+
+
+def _attend_latent(
+    side: SidePass, layer: MLAAttention, query: Tensor, latent: Tensor, rotary: Tensor, out: Tensor
+) -> None:
+    """As attention with one KV head, the latent: each head's projections move out of the sum."""
+    key, rank = torch.cat([latent[:, None], rotary], -1), layer.kv_lora_rank
+    mixed = query.new_empty((*query.shape[:2], rank))
+    side.attend(layer, cache_query(layer, query), key, key[..., :rank], mixed)
+    torch.bmm(mixed.transpose(0, 1), layer.W_UV, out=out.view(*query.shape[:2], -1).transpose(0, 1))
+
+
+def cache_query(layer: AttentionLayer, query: Tensor) -> Tensor:
+    """What scores the layer's cache as `query` scores its keys, which may be made of a latent."""
+    if not isinstance(layer, MLAAttention):
+        return query
+    content, rotary = query.split([layer.qk_nope_head_dim, layer.qk_rope_head_dim], -1)
+    return torch.cat([torch.bmm(content.transpose(0, 1), layer.W_UK_T).transpose(0, 1), rotary], -1)
+
+
+def _query_size(layer: AttentionLayer) -> int:
+    return layer.qk_head_dim if isinstance(layer, MLAAttention) else layer.head_size
 
 
 class Taps:
@@ -94,7 +115,7 @@ class Taps:
             norm.register_forward_hook(_ResidualHook(stream))
 
         *others, last = attention_layers(model)
-        self.query = like.new_zeros(max_tokens * query, last.num_heads, last.head_size)
+        self.query = like.new_zeros(max_tokens * query, last.num_heads, _query_size(last))
         self._buffers = [*self.streams.values(), *([self.query] if query else [])]
         divert_attention(last, self.query if query else None)
         for layer in others:

@@ -152,4 +152,4 @@ def _side(length: int) -> int:
 
 def dense_heads(x: Tensor) -> Tensor:
     """[R, heads, S] with any row stride, so slices of a fused QKV output need no copy."""
-    return x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()
+    return x if x[:1].is_contiguous() else x.contiguous()

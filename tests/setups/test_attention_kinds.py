@@ -51,3 +51,9 @@ def test_sinks_and_alternating_windows(tmp_path):
     path = build_checkpoint("gpt-oss", tmp_path / "model", num_hidden_layers=2, sliding_window=5)
     with on_the_gpu_runner(path, tmp_path, "--block-size", 4) as server:
         assert_all_match(server, Reference(path), PROMPT)
+
+
+def test_latent_attention(tmp_path):
+    path = build_checkpoint("deepseek-v3", tmp_path / "model", num_hidden_layers=2)
+    with on_the_gpu_runner(path, tmp_path) as server:
+        assert_all_match(server, Reference(path), PROMPT)

@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import MLAAttention
 
 from eaacd_kernels import PagedKV
 from eaacd_vllm.engine.stock import Runner
+from eaacd_vllm.engine.taps import AttentionLayer
 from eaacd_vllm.errors import UserError
 
 NO_WINDOW = 2**30
@@ -18,19 +19,16 @@ class Caches:
         self.runner = runner
         self._tables: dict[str, Tensor] = {}
 
-    def of(self, layer: Attention) -> PagedKV:
-        keys, values = _split(self._storage(layer))
-        window = layer.sliding_window or NO_WINDOW
-        sinks = getattr(layer.impl, "sinks", None)
-        return PagedKV(keys, values, self._table(layer), layer.impl.scale, window, sinks)
+    def of(self, layer: AttentionLayer) -> PagedKV:
+        return _view(layer, self._storage(layer), self._table(layer))
 
     def forget_tables(self) -> None:
         self._tables.clear()
 
-    def _storage(self, layer: Attention) -> Tensor:
+    def _storage(self, layer: AttentionLayer) -> Tensor:
         return layer.kv_cache
 
-    def _table(self, layer: Attention) -> Tensor:
+    def _table(self, layer: AttentionLayer) -> Tensor:
         """Rows are the batch's requests. Always the same memory, which CUDA graphs need."""
         if not self._tables:
             tables = self.runner.block_tables.input_block_tables
@@ -44,14 +42,25 @@ class Caches:
 class BlankCaches(Caches):
     """One page of zeros at every position, for rehearsals before the real caches exist."""
 
-    def _storage(self, layer: Attention) -> Tensor:
+    def _storage(self, layer: AttentionLayer) -> Tensor:
         page = self.runner.vllm_config.cache_config.block_size
-        shape = (1, layer.num_kv_heads, page, 2 * layer.head_size)
+        shape = [1, layer.num_kv_heads, page, 2 * layer.head_size]
+        if isinstance(layer, MLAAttention):
+            shape = [1, page, layer.head_size]
         return torch.zeros(shape, dtype=self.runner.dtype, device=self.runner.device)
 
-    def _table(self, layer: Attention) -> Tensor:
+    def _table(self, layer: AttentionLayer) -> Tensor:
         blocks = self.runner.max_model_len // self.runner.vllm_config.cache_config.block_size + 1
         return torch.zeros((1, blocks), dtype=torch.int32, device=self.runner.device)
+
+
+def _view(layer: AttentionLayer, storage: Tensor, table: Tensor) -> PagedKV:
+    if isinstance(layer, MLAAttention):  # [blocks, block size, latent and rotary key]
+        keys, values = storage[:, None], storage[:, None, :, : layer.kv_lora_rank]
+    else:
+        keys, values = _split(storage)
+    window, sinks = layer.sliding_window or NO_WINDOW, getattr(layer.impl, "sinks", None)
+    return PagedKV(keys, values, table, layer.impl.scale, window, sinks)
 
 
 def _split(storage: Tensor) -> tuple[Tensor, ...]:
@@ -61,32 +70,45 @@ def _split(storage: Tensor) -> tuple[Tensor, ...]:
     return storage.chunk(2, 3)
 
 
-def check_attention(layer: Attention) -> None:
+def check_attention(layer: AttentionLayer) -> None:
     """Refuse what our kernels do not compute."""
     if layer.kv_cache_dtype != "auto":
         raise UserError("--decoding does not support a quantised KV cache; use another checkpoint.")
     alibi, cap = (getattr(layer.impl, name, None) for name in ("alibi_slopes", "logits_soft_cap"))
     if cap or alibi is not None:
         raise UserError("--decoding does not support ALiBi or soft caps; use another model.")
-    if layer.attn_backend.forward_includes_kv_cache_update:
+    if isinstance(layer, MLAAttention):
+        if layer.use_sparse:
+            raise UserError("--decoding does not support sparse attention; use another model.")
+    elif layer.head_size_v != layer.head_size:
+        raise UserError("--decoding needs keys and values of one size; use another model.")
+    elif layer.attn_backend.forward_includes_kv_cache_update:
         raise _wrong_backend(layer)
 
 
-def check_layout(layer: Attention) -> None:
+def check_layout(layer: AttentionLayer) -> None:
     """Write through vLLM's kernel and read back through our view, in the block that it reserves."""
+    storage = layer.kv_cache
+    slot = torch.ones(1, dtype=torch.int64, device=storage.device)
+    cache = _view(layer, storage, torch.zeros_like(slot)[None])
     shape = (2, 1, layer.num_kv_heads, layer.head_size)
-    key, value = torch.linspace(-1, 1, torch.Size(shape).numel()).view(shape).to(layer.kv_cache)
-    slot = torch.ones(1, dtype=torch.int64, device=key.device)
-    layer.impl.do_kv_cache_update(layer, key, value, layer.kv_cache, slot)
-    keys, values = (cache[0, :, 1] for cache in _split(layer.kv_cache))
-    readable = torch.equal(keys, key[0]) and torch.equal(values, value[0]) and keys.stride(-1) == 1
-    layer.kv_cache[0].zero_()
+    key, value = torch.linspace(-1, 1, torch.Size(shape).numel()).view(shape).to(storage)
+    if isinstance(layer, MLAAttention):
+        value, rotary = key.split([layer.kv_lora_rank, layer.qk_rope_head_dim], -1)
+        how = layer.kv_cache_dtype, layer._k_scale
+        layer.impl.do_kv_cache_update(value[:, 0], rotary, storage, slot, *how)
+    else:
+        layer.impl.do_kv_cache_update(layer, key, value, storage, slot)
+    read = cache.read(cache.locate(0, slot), key.dtype)
+    readable = all(map(torch.equal, read, (key, value))) and cache.keys.stride(-1) == 1
+    storage[0].zero_()
     if not readable:
         raise _wrong_backend(layer)
 
 
-def _wrong_backend(layer: Attention) -> UserError:
+def _wrong_backend(layer: AttentionLayer) -> UserError:
+    readable = "TRITON_MLA" if isinstance(layer, MLAAttention) else "FLASH_ATTN or TRITON_ATTN"
     return UserError(
         f"--decoding cannot read the KV cache of {layer.attn_backend.get_name()}; "
-        "pass --attention-backend FLASH_ATTN or TRITON_ATTN."
+        f"pass --attention-backend {readable}."
     )

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.attention import Attention
 
 from eaacd_kernels import masked_attention
 from eaacd_kernels.dense import dense_attention
 from eaacd_vllm.engine.passes.kv import Caches
-from eaacd_vllm.engine.taps import SidePass
+from eaacd_vllm.engine.taps import AttentionLayer, SidePass
 
 _QUERY_TILE = 512  # bounds the attention scores of a long sequence
 
@@ -27,7 +26,7 @@ class QueryShadow(SidePass):
     mask: Tensor | None
 
     def attend(
-        self, layer: Attention, query: Tensor, key: Tensor, value: Tensor, out: Tensor
+        self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, out: Tensor
     ) -> None:
         cache = self.caches.of(layer)
         masked_attention(query, key, value, cache, self.requests, self.positions, self.mask, out)
@@ -54,7 +53,7 @@ class _ReencodePass(SidePass):
     pieces: Sequence[Piece]
 
     def attend(
-        self, layer: Attention, query: Tensor, key: Tensor, value: Tensor, out: Tensor
+        self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, out: Tensor
     ) -> None:
         cache = self.caches.of(layer)
         sizes = [end - start for _, start, end in self.pieces]

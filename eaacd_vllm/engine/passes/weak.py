@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.attention import Attention
 
 from eaacd_kernels import masked_attention
 from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.engine.model import TappedModel, forward, uncompiled
 from eaacd_vllm.engine.passes.kv import Caches, check_attention
-from eaacd_vllm.engine.taps import SidePass, attention_layers, divert_attention
+from eaacd_vllm.engine.taps import AttentionLayer, SidePass, attention_layers, divert_attention
 from eaacd_vllm.models.amateur import load_amateur
 from eaacd_vllm.models.moe_kernels import check_routable
 from eaacd_vllm.options import ServerOptions
@@ -27,13 +26,13 @@ from eaacd_vllm.options import ServerOptions
 @dataclass
 class WeakPass(SidePass):
     caches: Caches
-    twins: dict[str, Attention]  # by the name of the layer that each one caches for
+    twins: dict[str, AttentionLayer]  # by the name of the layer that each one caches for
     requests: Tensor
     positions: Tensor
     ranks: Tensor  # the weak routing's expert for each token, from 1
 
     def attend(
-        self, layer: Attention, query: Tensor, key: Tensor, value: Tensor, out: Tensor
+        self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, out: Tensor
     ) -> None:
         cache = self.caches.of(self.twins[layer.layer_name])
         cache.write(cache.locate(self.requests, self.positions), key, value)
