@@ -69,7 +69,7 @@ def _evaluate(
     datasets = [measurement.load(task, use_of_cues) for task in tasks]
     if risk and all(data.multiple_choice for data in datasets):
         raise UserError("--risk-model judges generated answers, and this task is multiple choice.")
-    runner = measurement.runner(methods)
+    runner = measurement.runner(methods, *datasets)
 
     results = []
     for data in datasets:

@@ -45,7 +45,16 @@ class Measurement:
             self.warn(f"{task.name} gives answers away by a format cue: {cues}. {use_of_cues}")
         return data
 
-    def runner(self, methods: Sequence[Contender]) -> TaskRunner:
+    def runner(self, methods: Sequence[Contender], *datasets: Dataset) -> TaskRunner:
+        needy = [method.label for method in methods if method.needs_passage]
+        for data in datasets if needy else ():
+            if not data.has_passages:
+                raise UserError(
+                    f"{needy[0]} needs passages, and {data.task.name} has none: use squad2, "
+                    "nq_synth, or a file with a passage column."
+                )
+            if bare := sum(not data.items[index].passage for index in data.sample):
+                self.warn(f"{bare} items have no passage, so {needy[0]} answers them plainly.")
         runner = TaskRunner(
             self.client,
             Journal(self.folder, self.client.setup, self.warn),

@@ -52,16 +52,16 @@ def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace
     from eaacd_vllm.evaluation import calibration, tuning
     from eaacd_vllm.evaluation.report import display
 
-    if args.risk:
-        methods = [parse_method(specs[0] if specs else client.info.defaults["decoding"])]
-    else:
-        methods = parse_methods(specs or tuning.default_grid(client))
     measurement = Measurement(client, args, _run_folder(args.output))
     data = measurement.load(task, "Tuning uses the normalised text.")
     if args.risk:
+        methods = [parse_method(specs[0] if specs else client.info.defaults["decoding"])]
+    else:
+        methods = parse_methods(specs or tuning.default_grid(client, data))
+    if args.risk:
         calibration.check(data)
     tuning.halves(data)  # too few questions are refused before the first request
-    runner = measurement.runner(methods)
+    runner = measurement.runner(methods, data)
     if args.risk:
         tuned = calibration.tune(runner, data, methods[0], args.error_rate or DEFAULT_ERROR_RATE)
     else:
@@ -82,6 +82,8 @@ def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace
     print(printable(f"Wrote {args.output}; serve it with {flags}"))
     if tuned.choice.decoding == "cd":
         print("Add your cd_amateur to that configuration.")
+    if tuned.choice.needs_passage:
+        print("Requests must mark their passage, or add a passage_tag to that configuration.")
     conclude(report)
 
 

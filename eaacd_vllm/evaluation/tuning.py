@@ -31,13 +31,14 @@ class Tuned:
     tasks: list[TaskResult]  # the search, and the confirmation if there was a winner to confirm
 
 
-def default_grid(client: Client) -> list[str]:
+def default_grid(client: Client, data: Dataset) -> list[str]:
     if client.info.methods == ["plain"]:
         raise UserError(
             f"The server at {client.url} has nothing to tune: start it with --decoding."
         )
     known = declarations()  # the server may have a method that is not installed here
-    return [spec for name in client.info.methods if name in known for spec in known[name].grid]
+    offered = (known[name] for name in client.info.methods if name in known)
+    return [spec for one in offered if data.has_passages or not one.passage for spec in one.grid]
 
 
 def halves(data: Dataset) -> tuple[list[int], list[int]]:

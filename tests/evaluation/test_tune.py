@@ -35,6 +35,7 @@ def test_plain_is_picked_when_the_default_grid_has_nothing_better(tune, planted,
     assert config.decoding == "plain"
     assert "Nothing beat plain in the search" in printed
     assert "eaacd:beta=5" in printed and "scmoe:beta=0.1" in printed
+    assert "cad:" not in printed  # there are no passages
 
 
 def test_a_winner_that_fails_on_the_other_half_is_dropped(tune, planted, jsonl):

@@ -36,6 +36,10 @@ class Dataset:
     def multiple_choice(self) -> bool:
         return bool(self.items[0].choices)
 
+    @property
+    def has_passages(self) -> bool:
+        return any(self.items[index].passage for index in self.sample)
+
     @cached_property
     def groups(self) -> list[int]:
         """For each of `sample`: equal where items share a question or a passage."""

@@ -7,7 +7,7 @@ from statistics import fmean
 from eaacd_vllm.client import Json
 from eaacd_vllm.evaluation.data.tasks import Task
 from eaacd_vllm.evaluation.run import stops
-from eaacd_vllm.evaluation.run.contenders import Contender
+from eaacd_vllm.evaluation.run.contenders import PLAIN, Contender
 from eaacd_vllm.evaluation.run.endorsement import Endorser, supported_facts, with_facts
 from eaacd_vllm.evaluation.run.journal import Journal, key_of
 from eaacd_vllm.evaluation.run.scoring import Prompts, Tokens, shared_length, token_logprobs
@@ -37,6 +37,12 @@ class ItemJob:
     context: Tokens  # what it will read from the prefix cache; empty if the journal has it all
 
 
+@dataclass(frozen=True)
+class _Request:
+    xargs: Json
+    identity: object  # what the journal hashes, with the tokens
+
+
 class Asker:
     def __init__(
         self,
@@ -48,24 +54,28 @@ class Asker:
     ) -> None:
         self.method, self.task, self.prompts, self.journal = method, task, prompts, journal
         self.client, self.traced = prompts.client, traced
-        self._identity = method.identity(self.client)
+        self._unmarked = _Request(method.xargs, method.identity(self.client))
 
-    def scoring(self, prompt: str, question: str, choices: Sequence[str]) -> ItemJob:
+    def scoring(
+        self, prompt: str, question: str, choices: Sequence[str], passage: str = ""
+    ) -> ItemJob:
         context, endings = self.prompts.encode_choices(prompt, choices)
         if self.method.endorse:
             return ItemJob(lambda: self._score_endorsed(prompt, question, choices), [])
-        known = [entry["tokens"] for entry in self.journal[key_of(self._identity, context)]]
+        request = self._request(prompt, passage, context)
+        known = [entry["tokens"] for entry in self.journal[key_of(request.identity, context)]]
         done = all(ending in known for ending in endings)
-        return ItemJob(lambda: self._score(context, endings), [] if done else context)
+        return ItemJob(lambda: self._score(request, context, endings), [] if done else context)
 
-    def answering(self, prompt: str, question: str) -> ItemJob:
+    def answering(self, prompt: str, question: str, passage: str = "") -> ItemJob:
         context = self.prompts.encode(prompt, self.task.max_tokens)
-        key = key_of(self._identity, context, self.task.max_tokens, self.task.stop, self.traced)
+        request = self._request(prompt, passage, context)
+        key = key_of(request.identity, context, self.task.max_tokens, self.task.stop, self.traced)
 
         def ask(server_stops: bool = True) -> Json:
             if self.method.endorse:
                 return self._endorse(prompt, question)
-            return self._greedy(context, server_stops)
+            return self._greedy(request.xargs, context, server_stops)
 
         def run() -> Reply:
             entry = self._once(key, ask)
@@ -78,13 +88,20 @@ class Asker:
 
         return ItemJob(run, [] if self.journal[key] else context)
 
+    def _request(self, prompt: str, passage: str, context: Tokens) -> _Request:
+        if not self.method.needs_passage:
+            return self._unmarked
+        if marking := self.prompts.marking(prompt, passage, context):
+            return _Request(self.method.xargs | marking, (self._unmarked.identity, marking))
+        return _Request(PLAIN.xargs, PLAIN.identity(self.client))  # as a server's default would
+
     def _once(self, key: str, ask: Callable[[], Json]) -> Json:
         return next(iter(self.journal[key]), None) or self.journal.add(key, **ask())
 
-    def _score(self, context: Tokens, endings: list[Tokens]) -> list[Score]:
+    def _score(self, request: _Request, context: Tokens, endings: list[Tokens]) -> list[Score]:
         """One choice after another. A token's score depends only on what precedes it, so a choice
         is scored from where it parts from the closest one scored before."""
-        key, scores = key_of(self._identity, context), []
+        key, scores = key_of(request.identity, context), []
         for ending in endings:
             entry = max(
                 [{"tokens": [], "logprobs": [], "seconds": 0.0}, *self.journal[key]],
@@ -94,20 +111,19 @@ class Asker:
                 logprobs = entry["logprobs"][: shared_length([entry["tokens"], ending])]
                 if len(logprobs) < len(ending):
                     start = len(context) + len(logprobs)
-                    xargs = self.method.xargs
-                    logprobs += token_logprobs(self.client, xargs, context + ending, start)
+                    logprobs += token_logprobs(self.client, request.xargs, context + ending, start)
                 entry = self.journal.add(key, tokens=ending, logprobs=logprobs)
             scores.append(Score(entry["logprobs"], entry["seconds"]))
         return scores
 
-    def _greedy(self, context: Tokens, server_stops: bool) -> Json:
+    def _greedy(self, xargs: Json, context: Tokens, server_stops: bool) -> Json:
         request = {
             "prompt": context,
             "max_tokens": self.task.max_tokens,
             "stop": list(self.task.stop) if server_stops else [],
             "temperature": 0,
             "repetition_penalty": 1,  # else a checkpoint's generation config would set it
-            "vllm_xargs": self.method.xargs,
+            "vllm_xargs": xargs,
         }
         if self.traced:
             choice = self.client.explain(**request)["choices"][0]
@@ -143,7 +159,8 @@ class Asker:
             return {"facts": supported_facts(candidates, endorser.options.threshold)}
 
         context = self.prompts.encode(prompt, self.task.max_tokens)
-        entry = self._once(key_of(self._identity, context, self.task.max_tokens, "facts"), ask)
+        key = key_of(self._unmarked.identity, context, self.task.max_tokens, "facts")
+        entry = self._once(key, ask)
         informed = with_facts(prompt, question, entry["facts"])
-        first, *rest = self._score(*self.prompts.encode_choices(informed, choices))
+        first, *rest = self._score(self._unmarked, *self.prompts.encode_choices(informed, choices))
         return [Score(first.logprobs, first.seconds + entry["seconds"]), *rest]

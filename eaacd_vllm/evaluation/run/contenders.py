@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from eaacd_vllm.client import Client, Json
+from eaacd_vllm.declarations import declarations
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.run.endorsement import EndorseOptions, parse_endorse_options
 from eaacd_vllm.options import METHOD_NAMES, Options, parse_options
 
-# Journals hash these options even at their defaults. Never add to the list: any other counts only
-# where it departs from its default, so that a new option leaves stored replies their keys.
+# Journals hash these options even at their defaults. Never add one of a released method: any other
+# counts only where it departs from its default, so that stored replies keep their keys.
 _ALWAYS_HASHED = {
     *("decoding", "plausibility", "cd_temperature", "dola_layers", "end_lambda", "scmoe_beta"),
     *("scmoe_rank", "eaacd_shadow", "eaacd_groups", "eaacd_beta", "eaacd_threshold", "eaacd_gates"),
     *("eaacd_experts", "eaacd_reliability", "eaacd_entropies"),
+    *("cad_alpha", "cad_shadow"),
     *("samples", "mode", "split", "threshold", "temperature", "seed"),
 }
 
@@ -28,6 +30,10 @@ class Contender:
     @property
     def decoding(self) -> str:
         return self.xargs["decoding"]
+
+    @property
+    def needs_passage(self) -> bool:
+        return declarations()[self.decoding].passage
 
     def options_on(self, client: Client) -> Json:
         """Its options together with those of the server's defaults that bear on it."""

@@ -51,7 +51,8 @@ class TaskRunner:
             self.client.require(method.decoding)
         for method in methods:
             if len(method.xargs) > 1:
-                self.client.complete(prompt="Hi", max_tokens=1, vllm_xargs=method.xargs)
+                xargs = method.xargs | ({"passage": "Hi"} if method.needs_passage else {})
+                self.client.complete(prompt="Hi", max_tokens=1, vllm_xargs=xargs)
         if self.system:
             other = self.client.tokenize_chat("Hi", f"Another. {self.system}")
             if self.client.tokenize_chat("Hi", self.system) == other:
@@ -110,6 +111,6 @@ class TaskRunner:
 
 def _plan(asker: Asker, data: Dataset, item: Item) -> ItemJob:
     if not item.choices:
-        return asker.answering(data.prompt(item), item.question)
+        return asker.answering(data.prompt(item), item.question, item.passage)
     endings = [data.task.delimiter + (choice or " ") for choice in item.choices]
-    return asker.scoring(data.prompt(item), item.question, endings)
+    return asker.scoring(data.prompt(item), item.question, endings, item.passage)

@@ -29,11 +29,10 @@ class Prompts:
         self.client, self.chat, self.max_context = client, chat, max_context
         self._tokenize_chat = partial(client.tokenize_chat, system=system)
         self._tokenize = lru_cache(maxsize=8192)(client.tokenize)  # once, not once a method
-        self.cut: set[int] = set()  # hashes of the prompts that lost their start
+        self.cut: dict[int, int] = {}  # by a prompt's hash: the tokens lost from its start
 
     def encode(self, prompt: str, new_tokens: int) -> Tokens:
-        tokens = self._tokenize_chat(prompt) if self.chat else self._tokenize(prompt)
-        return self._fit(prompt, tokens, new_tokens)
+        return self._fit(prompt, self._whole(prompt), new_tokens)
 
     def encode_choices(self, prompt: str, choices: Sequence[str]) -> tuple[Tokens, list[Tokens]]:
         """One context for all the choices, and each choice's own tokens."""
@@ -48,6 +47,24 @@ class Prompts:
             context, endings = wholes[0][:length], [whole[length:] for whole in wholes]
         return self._fit(prompt, context, max(map(len, endings)) + 1), endings
 
+    def marking(self, prompt: str, passage: str, context: Tokens) -> Json:
+        """The option that marks what `context` keeps of `passage`; empty if it keeps none."""
+        if not passage:
+            return {}
+        if hash(prompt) not in self.cut:
+            return {"passage": passage}
+        # Its text may be cut too. Its tokens are those that the prompt would lack without it.
+        before, _, after = prompt.rpartition(passage)
+        whole, without = self._whole(prompt), self._whole(before + after)
+        start = shared_length([whole, without])
+        end = len(whole) - shared_length([whole[start:][::-1], without[start:][::-1]])
+        lost = self.cut[hash(prompt)]
+        span = [max(1, start - lost), min(end - lost, len(context))]
+        return {"passage_tokens": span} if span[0] < span[1] else {}
+
+    def _whole(self, prompt: str) -> Tokens:
+        return self._tokenize_chat(prompt) if self.chat else self._tokenize(prompt)
+
     def _fit(self, prompt: str, tokens: Tokens, new_tokens: int) -> Tokens:
         limit = self.client.info.max_model_len
         room = min(limit - new_tokens, self.max_context or limit)
@@ -59,7 +76,7 @@ class Prompts:
                 f"No room for a prompt before an answer of {new_tokens} tokens: the server's "
                 f"--max-model-len is {limit}."
             )
-        self.cut.add(hash(prompt))
+        self.cut[hash(prompt)] = len(tokens) - room
         return start + tokens[len(start) - room :]
 
 
