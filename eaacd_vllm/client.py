@@ -126,6 +126,9 @@ class Client:
         return self._post("/tokenize", messages=messages)["tokens"]
 
     def complete(self, **body: Any) -> Json:
+        if self.info.defaults.get("risk", "off") != "off":
+            # Its risk model suits one method, and a declined answer cannot be graded.
+            body["vllm_xargs"] = {"risk": "off"} | body.get("vllm_xargs", {})
         return self._post("/v1/completions", **body)
 
     def explain(self, **body: Any) -> Json:
