@@ -23,8 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--method",
         choices=[name for name in METHOD_NAMES if name != "plain"],
-        default="eaacd",
-        help="what to set beside plain decoding (default: %(default)s)",
+        help="what to set beside plain decoding (default: eaacd, or cad with --passage)",
+    )
+    parser.add_argument(
+        "--passage",
+        action="append",
+        metavar="TEXT|@FILE",
+        help="retrieved text to mark; put before the prompt unless it is in it. May be repeated",
     )
     parser.add_argument(
         "--options", default="{}", metavar="JSON", help="for the method: '{\"eaacd_beta\": 2}'"
@@ -35,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=Path("explain.html"),
         metavar="FILE",
-        help="also write a page where each token shows its groups and mask (default: %(const)s)",
+        help="also write a page where each token shows why it was chosen (default: %(const)s)",
     )
 
 
@@ -49,12 +54,18 @@ def run(args: argparse.Namespace) -> None:
     if not prompt:
         raise UserError("The prompt is empty.")
 
+    method = args.method or ("cad" if args.passage else "eaacd")
+    if args.passage:
+        passages = [_passage(given) for given in args.passage]
+        prompt = "\n\n".join([*(text for text in passages if text not in prompt), prompt])
+        options["passage"] = passages
+
     with Client(args.url, args.api_key) as client, Console(stderr=True).status("Generating"):
         comparison = compare(
             client,
             prompt,
             chat=args.chat,
-            method=args.method,
+            method=method,
             options=options,
             max_tokens=args.max_tokens,
         )
@@ -65,6 +76,18 @@ def run(args: argparse.Namespace) -> None:
         except OSError as error:
             raise UserError(f"Cannot write {args.html}: {error.strerror}.") from None
         print(f"Wrote {args.html}", file=sys.stderr)
+
+
+def _passage(given: str) -> str:
+    if given.startswith("@"):
+        try:
+            given = Path(given[1:]).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", "it is not UTF-8")
+            raise UserError(f"Cannot read {given[1:]}: {cause}.") from None
+    if not given.strip():
+        raise UserError("The passage is empty.")
+    return given.strip()
 
 
 def _options(text: str) -> Json:

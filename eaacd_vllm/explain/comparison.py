@@ -1,9 +1,11 @@
 """Ask a server for both answers, with their traces."""
 
+import math
 from dataclasses import dataclass
 
 from eaacd_vllm.client import Client, Json
 
+SHADES = (2, 10, 100)  # times as likely with the passage as without
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_RUN = 16  # bounds the work on bytes that never become text
 
@@ -22,6 +24,28 @@ class Comparison:
     def summary(self) -> str:
         trace = self.contrasted["trace"]
         return f"{self.method} changed {sum(map(is_changed, trace))} of {len(trace)} tokens"
+
+    @property
+    def passage(self) -> set[int]:
+        """The marked positions of the prompt."""
+        edges = self.contrasted.get("passage_tokens", [])
+        return {at for span in zip(edges[::2], edges[1::2], strict=True) for at in range(*span)}
+
+    @property
+    def settings(self) -> Json:
+        """The options, less a passage's text, which the prompt shows."""
+        return {key: value for key, value in self.options.items() if key != "passage"}
+
+
+def reliance(step: Json) -> float | None:
+    """How far the passage raised the token's log-probability; None for other methods than cad."""
+    without = step.get("logprob_without_passage")
+    return None if without is None else step["plain_logprob"] - without
+
+
+def shade(step: Json) -> int:
+    """How many of `SHADES` the token's reliance reaches."""
+    return sum((reliance(step) or 0) >= math.log(times) for times in SHADES)
 
 
 def is_changed(step: Json) -> bool:

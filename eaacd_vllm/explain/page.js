@@ -18,8 +18,14 @@ function showFacts(step) {
     ["Chosen", quoted(step.token)],
     ["Plain choice", quoted(step.plain_token)],
     ["Probability", `${chance(step.logprob)} (plain: ${chance(step.plain_logprob)})`],
-    ["λ", step.lambda.toFixed(3)],
   ];
+  if ("logprob_without_passage" in step) {
+    const reliance = step.plain_logprob - step.logprob_without_passage;
+    facts.push(["Without the passage", chance(step.logprob_without_passage)]);
+    facts.push(["Reliance", `${reliance.toFixed(2)} nats`]);
+  } else {
+    facts.push(["λ", step.lambda.toFixed(3)]);
+  }
   if (step.high_group.length) {
     const masked = step.masked_positions.map((position) => quoted(context[position].textContent));
     facts.push(["Masked", ...(masked.length ? masked : ["nothing"])]);

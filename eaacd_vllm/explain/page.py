@@ -7,7 +7,7 @@ from importlib.resources import files
 import jinja2
 
 from eaacd_vllm.client import printable
-from eaacd_vllm.explain.comparison import Comparison, footnote, is_changed
+from eaacd_vllm.explain.comparison import SHADES, Comparison, footnote, is_changed, shade
 
 PAGE_VERSION = 1
 
@@ -17,7 +17,7 @@ def render(comparison: Comparison) -> str:
         return (files("eaacd_vllm.explain") / name).read_text(encoding="utf-8")
 
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"printable": printable, "footnote": footnote}
+    environment.filters |= {"printable": printable, "footnote": footnote, "shade": shade}
     environment.tests["changed"] = is_changed
     script = asset("page.js")
     steps = [
@@ -27,6 +27,8 @@ def render(comparison: Comparison) -> str:
     return environment.from_string(asset("page.html")).render(
         comparison=comparison,
         data={"version": PAGE_VERSION, "trace": steps},
+        passage=comparison.passage,
+        shades=SHADES,
         style=asset("page.css"),
         script=script,
         # A second line of defence behind the escaping: the browser runs this script and no other.

@@ -12,9 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from eaacd_vllm.client import Json, printable
-from eaacd_vllm.explain.comparison import Comparison, footnote, is_changed
+from eaacd_vllm.explain.comparison import SHADES, Comparison, footnote, is_changed, reliance, shade
 
 CHANGED = "bold black on yellow"
+RELIANCE = ("", "black on light_cyan1", "black on sky_blue1", "white on dodger_blue2")  # by shade
 
 
 def show(comparison: Comparison, console: Console) -> None:
@@ -25,7 +26,9 @@ def show(comparison: Comparison, console: Console) -> None:
     answers.add_row(*(_answer(choice["trace"]) for choice in choices))
     console.print(answers)
     console.print(_text(comparison.summary))
-    if any(map(is_changed, comparison.contrasted["trace"])):
+    if any(reliance(step) is not None for step in comparison.contrasted["trace"]):
+        console.print(_reliance(comparison.contrasted["trace"]))
+    elif any(map(is_changed, comparison.contrasted["trace"])):
         console.print(_changes(comparison))
 
 
@@ -41,7 +44,7 @@ def _answer(trace: list[Json]) -> Text:
             # Brackets as well as colour, so that the mark survives a pipe.
             text.append(f"⟦{token}⟧", CHANGED)
         else:
-            text.append(token)
+            text.append(token, RELIANCE[shade(step)])
     return text
 
 
@@ -60,6 +63,27 @@ def _changes(comparison: Comparison) -> Table:
                 Text(repr(step["plain_token"])),
                 f"{step['lambda']:.2f}",
                 Text(_listed([context[position] for position in step["masked_positions"]])),
+            )
+    return table
+
+
+def _reliance(trace: list[Json]) -> Table:
+    """The shaded tokens and the changed ones, in numbers that survive a pipe."""
+    caption = (
+        "Reliance is how far the passage raised a token's log-probability, not whether it "
+        f"supports it. Shades start at {', '.join(f'{times}×' for times in SHADES)}."
+    )
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, caption=caption, caption_justify="left")
+    for heading in ("#", "chosen", "its plain p", "without the passage", "reliance", "instead of"):
+        table.add_column(heading, overflow="fold")
+    for index, step in enumerate(trace):
+        if shade(step) or is_changed(step):
+            table.add_row(
+                str(index),
+                Text(repr(step["token"])),
+                *(f"{math.exp(step[k]):.3f}" for k in ("plain_logprob", "logprob_without_passage")),
+                Text(f"{reliance(step):.1f}", RELIANCE[shade(step)]),
+                Text(repr(step["plain_token"]) if is_changed(step) else ""),
             )
     return table
 

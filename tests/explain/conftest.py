@@ -15,6 +15,13 @@ def comparison(server):
         )
 
 
+@pytest.fixture(scope="session")
+def with_passage(server):
+    options = {"passage": PROMPT[9:-2], "cad_alpha": 2}
+    with Client(server.url) as client:
+        return compare(client, PROMPT, chat=False, method="cad", options=options, max_tokens=24)
+
+
 @pytest.fixture
 def hostile_text():
     return PROMPT

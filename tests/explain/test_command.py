@@ -1,11 +1,13 @@
 import copy
 import io
+import math
 
 import pytest
 from rich.console import Console
 
 from eaacd_vllm.client import printable
 from eaacd_vllm.explain import terminal
+from eaacd_vllm.explain.comparison import reliance
 from tests.support.command import refusal_of, run
 
 
@@ -67,6 +69,19 @@ def test_chat_and_another_method(explain, tmp_path):
     ).read_text(encoding="utf-8")
 
 
+def test_reliance_on_the_passage_is_listed_without_colour(with_passage):
+    step = max(with_passage.contrasted["trace"], key=reliance)
+    row = [f"{math.exp(step[key]):.3f}" for key in ("plain_logprob", "logprob_without_passage")]
+    assert " ".join([*row, f"{reliance(step):.1f}"]) in " ".join(shown(with_passage).split())
+
+
+def test_a_passage_goes_before_a_prompt_that_lacks_it(explain, tmp_path):
+    (tmp_path / "passage.txt").write_bytes("\ufeffThe tower\r\nis tall.\r\n".encode())
+    output = explain("How tall?", "--passage", f"@{tmp_path}/passage.txt")
+    assert "cad changed" in output and "reliance" in output
+    assert output == explain("The tower\nis tall.\n\nHow tall?", "--passage", "The tower\nis tall.")
+
+
 def test_a_prompt_from_a_windows_file(explain, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfQ: Why?\r\nA:\r\n")))
     assert explain("-") == explain("Q: Why?\nA:")
@@ -81,6 +96,9 @@ def test_a_prompt_from_a_windows_file(explain, monkeypatch):
         (["a", "--options", "beta=2"], "--options must be a JSON object"),
         (["a", "--options", '{"beta": 2}'], "Unknown option 'beta'"),
         (["a", "--options", '{"eaacd_groups": 60}'], "max_groups"),
+        (["a", "--method", "cad"], "needs a passage"),
+        (["a", "--passage", " "], "passage is empty"),
+        (["a", "--passage", "@no/such/file"], "Cannot read no/such/file"),
         (["a", "--html", "no/such/folder/page.html"], "folder that exists"),
     ],
 )

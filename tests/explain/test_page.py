@@ -1,6 +1,7 @@
 """The page, as headless Chromium has it after running its script."""
 
 import copy
+import math
 
 import pytest
 
@@ -38,6 +39,19 @@ def test_a_token_reveals_its_groups_and_masked_context(browse, comparison):
     assert ["changed" in token.classes for token in tokens[-len(trace) :]] == [
         step["token_id"] != step["plain_token_id"] for step in trace
     ]
+
+
+def test_tokens_are_shaded_by_their_reliance_on_the_passage(browse, with_passage, hostile_text):
+    trace = with_passage.contrasted["trace"]
+    times = [math.exp(step["plain_logprob"] - step["logprob_without_passage"]) for step in trace]
+    document = browse(with_passage, "#3")
+
+    shades = [int(shade) for shade in document.xpath("//*[@id='answer']//@data-shade")]
+    assert shades == [(ratio >= 2) + (ratio >= 10) + (ratio >= 100) for ratio in times]
+    assert len(set(shades)) > 1
+    passage = document.get_element_by_id("prompt").find_class("passage")
+    assert "".join(token.text or "" for token in passage) == printable(hostile_text[9:-2])
+    assert f"{math.log(times[3]):.2f} nats" in document.get_element_by_id("facts").text_content()
 
 
 def test_text_stays_text_and_nothing_is_loaded(browse, comparison, hostile_text):
