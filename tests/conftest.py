@@ -26,7 +26,7 @@ def server(checkpoint):
         *("--decoding", "eaacd,cad,dola,end,scmoe,cd", "--decoding-config", json.dumps(config)),
         *("--max-num-batched-tokens", 256, "--long-prefill-token-threshold", 32),
         *("--max-num-seqs", 32, "--kv-cache-memory-bytes", 2**28, "--max-logprobs", 259),
-        *("--enable-prompt-tokens-details", "--enable-scale-out"),
+        *("--enable-prompt-tokens-details", "--enable-scale-out", "--trust-request-chat-template"),
         env={"OMP_NUM_THREADS": "1", "VLLM_ENABLE_COHERE_API": "1"},
     ) as running:
         yield running
