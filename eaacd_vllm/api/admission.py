@@ -126,7 +126,8 @@ class Admission:
             raise UserError(f"risk_layers must be from 0 to {layers - 1} here, not {beyond[0]}.")
         if self.risk_model is None:
             return
-        self.risk_model.check_model(self.model, fingerprint(self.model_config))
+        if self.risk_model.fingerprint or self.risk_model.model != self.model:
+            self.risk_model.check_model(self.model, fingerprint(self.model_config))
         if (probe := self.risk_model.probe) and (
             probe.layer >= layers or len(probe.weights) != size
         ):

@@ -2,17 +2,21 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.logprobs import create_prompt_logprobs
 from vllm.sampling_params import BeamSearchParams, SamplingParams
 from vllm.v1.engine import logprobs
+from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.engine.llm_engine import LLMEngine
 
 from eaacd_vllm.api import metrics
 from eaacd_vllm.api.admission import Admission, as_bad_request, refuse_our_methods
+from eaacd_vllm.api.hooks import wrap
+from eaacd_vllm.api.verdicts import judge_answers
 from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.messages import Admitted, server_options
@@ -20,24 +24,6 @@ from eaacd_vllm.messages import Admitted, server_options
 _ADMISSION = "_eaacd_admission"
 _BEAM_XARGS = "eaacd_xargs"
 _STOCK = {"decoding": PLAIN, "risk": "off"}  # whatever the server's defaults
-
-
-def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` by the decorated function, which gets the original first.
-
-    A name that vLLM no longer has fails here, at start-up.
-    """
-
-    def replace(wrapper: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
-
-        setattr(owner, name, wrapped)
-
-    return replace
 
 
 def admission_of(processor: InputProcessor) -> Admission | None:
@@ -79,6 +65,19 @@ def _admit(
 @functools.cache
 def hook_requests() -> None:
     """For servers and offline engines alike."""
+
+    for engine in (LLMEngine, AsyncLLM):
+
+        @wrap(engine, "__init__")
+        def _(init: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+            init(self, *args, **kwargs)
+            if (admission := admission_of(self.input_processor)) and admission.risk_model:
+                name = self.model_config.served_model_name
+                judge_answers(self.output_processor, admission.risk_model, name)
+                if isinstance(self, AsyncLLM):
+                    from eaacd_vllm.api.replies import hook_replies  # slow, and only for servers
+
+                    hook_replies()
 
     @wrap(InputProcessor, "process_inputs")
     def _(process_inputs: Any, self: InputProcessor, *args: Any, **kwargs: Any) -> Any:
@@ -154,12 +153,13 @@ def hook_http() -> None:
     from eaacd_vllm.api.bodies import check_bodies
     from eaacd_vllm.api.routes import attach_routes
 
-    def check(serving: Any, prompt: Any, params: Any, sender: Any) -> None:
-        if isinstance(params, SamplingParams | BeamSearchParams):
-            processor = serving.engine_client.input_processor
-            ours = admission_of(processor)
-            tokens = serving._extract_prompt_components(prompt).token_ids if ours else None
-            _admit(processor, params, tokens or (), sender)
+    def check(serving: Any, prompt: Any, params: Any, sender: Any) -> Admitted | None:
+        if not isinstance(params, SamplingParams | BeamSearchParams):
+            return None
+        processor = serving.engine_client.input_processor
+        ours = admission_of(processor)
+        tokens = serving._extract_prompt_components(prompt).token_ids if ours else None
+        return _admit(processor, params, tokens or (), sender)
 
     # One task logs all of a request's prompts, before any of them runs.
     @wrap(BaseServing, "_log_inputs")
@@ -172,7 +172,10 @@ def hook_http() -> None:
 
     @wrap(OpenAIServingResponses, "_generate_with_builtin_tools")  # logs once the stream has begun
     def _(generate: Any, self: Any, **kwargs: Any) -> Any:
-        check(self, kwargs["engine_input"], kwargs["sampling_params"], None)
+        admitted = check(self, kwargs["engine_input"], kwargs["sampling_params"], None)
+        if self.use_harmony and admitted and admitted.options.risk == "decline":
+            with as_bad_request():  # its reply is built from tokens, and a declined one has none
+                raise UserError("For this model, risk=decline needs /v1/chat/completions.")
         return generate(self, **kwargs)
 
     # This route has no options, and a label outside a method's cut-off would have no score.

@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import eaacd_vllm
+from tests.support.risk import risk_file
 
 aten = torch.ops.aten
 # Each of these makes the host wait for a GPU.
@@ -34,7 +35,8 @@ def seeded_on_device():
 
 
 @pytest.fixture(scope="module")
-def engine(checkpoint):
+def engine(checkpoint, tmp_path_factory):
+    path = risk_file(tmp_path_factory.mktemp("risk"), checkpoint("mixtral"), "eaacd")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_NO_USAGE_STATS", "1")
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
@@ -44,7 +46,7 @@ def engine(checkpoint):
         llm = LLM(
             str(checkpoint("mixtral")),
             decoding="eaacd,dola,end,scmoe",
-            decoding_config={"max_groups": 3},
+            decoding_config={"max_groups": 3, "risk_model": path},
             dtype="float32",
             max_model_len=16,
             max_num_batched_tokens=4,
@@ -78,6 +80,22 @@ def test_a_decode_step_never_waits_and_never_holds_every_experts_logits(
     assert recorder.waits == []
     over_vocabulary = {shape[1] for shape in recorder.shapes if len(shape) == 3 and shape[2] >= 259}
     assert over_vocabulary == {5}  # m + 2 projections; the model has 4 experts
+
+
+def test_risks_and_declines_offline(engine):
+    from vllm import SamplingParams
+
+    def answer(**options):
+        params = SamplingParams(max_tokens=2, temperature=0, logprobs=1, extra_args=options)
+        return (
+            engine[0].generate({"prompt_token_ids": [1, 2]}, params, use_tqdm=False)[0].outputs[0]
+        )
+
+    kept, declined = answer(risk="report"), answer(risk="decline", risk_threshold=0)
+    assert 0 < kept.risk == declined.risk < 1
+    assert (kept.finish_reason, len(kept.token_ids)) == ("length", 2)
+    assert (declined.text, declined.finish_reason) == ("I don't know.", "content_filter")
+    assert (declined.token_ids, declined.logprobs, declined.cumulative_logprob) == ([], [], None)
 
 
 def test_the_recorder_sees_waits(engine, monkeypatch):

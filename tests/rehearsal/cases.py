@@ -16,6 +16,7 @@ class Case(NamedTuple):
     max_num_seqs: int | None = None
     layers: int = 2
     fault: Callable[[], None] | None = None  # plants itself, before the engine starts
+    risk: bool = False  # whether it has a risk file, for plain
 
     def __str__(self):
         parts = self.shape, f"{self.ranks}x{self.card}", self.decoding or "stock", self.max_num_seqs
@@ -29,13 +30,14 @@ MARLIN = Case("qwen3-moe-fp8", "A100")
 TWO_H100S = Case("qwen3-moe", "H100", 2)
 REROUTED_B200 = Case("qwen3-moe-fp8", "B200", decoding="scmoe")
 DEFAULT_B200 = Case("qwen3-moe", "B200", decoding="eaacd,cd")
+WITH_RISK = Case("granite", "L4", decoding="eaacd,cad", risk=True)
 
 CASES = [
     DEFAULT_B200,
     Case("llama-moe", "L4", 2, "eaacd,scmoe"),
     TWO_H100S,
     MARLIN,
-    Case("granite", "L4"),
+    WITH_RISK,
     COSTED,
     REROUTED_B200,
 ]

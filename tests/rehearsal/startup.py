@@ -1,6 +1,7 @@
 """Starts vLLM's own engine, worker and runner on the fake GPU, and serves a few requests."""
 
 import itertools
+import json
 import multiprocessing
 import os
 import time
@@ -8,6 +9,8 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import numpy as np
 
 from tests.rehearsal.cards import CARDS
 
@@ -26,6 +29,7 @@ class Report:
     kernels: list = field(default_factory=list)  # ours: one launch of each variant
     late_kernels: list = field(default_factory=list)  # those first launched by a request
     steps: dict = field(default_factory=dict)  # by method: the launches of one decode step
+    waits: dict = field(default_factory=dict)  # the same: how often the host waited, in all steps
     seconds: float = 0  # of one core
 
     def extra_operations(self, step):
@@ -54,7 +58,7 @@ def rehearse(case, folder):
         if case.fault:
             case.fault()
         _watch_routes(case, report)
-        engine = _start(case)
+        engine = _start(case, folder)
         _describe(engine, device, report)
         at_start = len(device.kernels)
         _serve(engine, device, case, report)
@@ -79,7 +83,7 @@ def _watch_routes(case, report):
     RoutedExperts.forward_modular = watched
 
 
-def _start(case):
+def _start(case, folder):
     from vllm import EngineArgs
     from vllm.config import CompilationMode, CUDAGraphMode
     from vllm.plugins import load_general_plugins
@@ -88,13 +92,19 @@ def _start(case):
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
     from tests.rehearsal.fake_gpu import verdicts
+    from tests.support.risk import risk_file
 
     load_general_plugins()
-    with_cd = "cd" in (case.decoding or "").split(",")
+    model, options = SHAPES / case.shape, {}
+    if "cd" in (case.decoding or "").split(","):
+        options["cd_amateur"] = str(SHAPES / "qwen-amateur")
+    if case.risk:
+        weights = np.ones(json.loads((model / "config.json").read_text())["hidden_size"])
+        options["risk_model"] = risk_file(folder, model, "plain", weights)
     config = EngineArgs(
-        model=str(SHAPES / case.shape),
+        model=str(model),
         decoding=case.decoding,
-        decoding_config={"cd_amateur": str(SHAPES / "qwen-amateur")} if with_cd else None,
+        decoding_config=options or None,
         tensor_parallel_size=case.ranks,
         max_num_seqs=case.max_num_seqs,
         skip_tokenizer_init=True,
@@ -149,10 +159,13 @@ def _serve(engine, device, case, report):
         add(None, tokens=6, temperature=0)
         report.steps["plain"] = finish()[2]
         return
-    methods = [{"decoding": name} for name in ("plain", *case.decoding.split(","))]
+    names_offered = ("plain", *case.decoding.split(","))
+    methods = [{"decoding": name, "passage_tokens": [0, 1]} for name in names_offered]
+    methods += [{"decoding": "plain", "risk": "report"}] * case.risk
     for options in methods:
+        name, device.waits = options.get("risk", options["decoding"]), 0
         add(options, tokens=6, temperature=0)
-        report.steps[options["decoding"]] = finish()[2]
+        report.steps[name], report.waits[name] = finish()[2], device.waits
     device.skips = True
     add(methods[1], tokens=6, temperature=0)
     report.steps["skipped"] = finish()[2]

@@ -18,20 +18,25 @@ from tests.support.compare import (
 )
 from tests.support.plugins import plugged
 from tests.support.reference import Reference
+from tests.support.risk import assert_risks_agree, risk_file
 from tests.support.server import INTERPRETER, serve
 from tests.support.toy.reference import assert_toy_is_served
 
 PROMPT = random_prompt(30, 12)  # the interpreter takes most of a second for each row
 OPTIONS = {"eaacd_beta": 1.5}  # masks something in so short a prompt
+CAD = {"decoding": "cad", "passage_tokens": [2, 9], "cad_alpha": "adaptive"}
 
 
 @pytest.fixture(scope="module")
 def server(checkpoint, tmp_path_factory):
     config = {"max_groups": 3, "cd_amateur": str(checkpoint("dense"))}
+    config["risk_model"] = risk_file(
+        tmp_path_factory.mktemp("risk"), checkpoint("qwen-small"), "eaacd"
+    )
     env = plugged(tmp_path_factory.mktemp("plugins"), replay.ENTRY_POINTS | toy.ENTRY_POINTS)
     with serve(
         checkpoint("qwen-small"),
-        *("--decoding", "eaacd,scmoe,cd,toy", "--decoding-config", json.dumps(config)),
+        *("--decoding", "eaacd,cad,scmoe,cd,toy", "--decoding-config", json.dumps(config)),
         *("--dtype", "float32", "--max-model-len", 32, "--block-size", 8),
         *("--max-num-batched-tokens", 4, "--max-num-seqs", 4, "--kv-cache-memory-bytes", 2**22),
         env=INTERPRETER | env,
@@ -45,13 +50,15 @@ def reference(checkpoint):
 
 
 def test_start_up_captures_and_checks_every_kind_of_graph(server):
-    # EAACD with and without a shadow, and a call and a weak pass for each other method; 3 sizes.
-    assert f"{(2 + 3 * 2) * 3} CUDA graphs" in server.log()
+    # EAACD with and without a shadow, cad, and a call and a weak pass for the others; 3 sizes.
+    assert f"{(2 + 1 + 3 * 2) * 3} CUDA graphs" in server.log()
     assert re.search(r"self-check passed .* graphs \d", server.log())
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"eaacd_shadow": "none"}, {"decoding": "scmoe"}, {"decoding": "cd"}], ids=label
+    "options",
+    [{}, {"eaacd_shadow": "none"}, {"decoding": "scmoe"}, {"decoding": "cd"}, CAD],
+    ids=label,
 )
 def test_scores_and_samples_match_the_reference(server, reference, options):
     steps = assert_matches_reference(
@@ -64,6 +71,10 @@ def test_a_method_from_another_package(server, reference):
     assert_toy_is_served(server, reference, PROMPT[:5], weight=0.7, rank=2)
 
 
+def test_a_risk_travels_with_the_steps_output(server):
+    assert_risks_agree(server, PROMPT[:4], OPTIONS, max_tokens=2)
+
+
 def test_three_rows_padded_to_four_then_fewer(server, reference):
     prompts = [PROMPT[:1], PROMPT[1:3], PROMPT[3:6]]
     choices = server.complete(prompts, OPTIONS, "/v1/decoding/explain", max_tokens=4)
@@ -73,12 +84,13 @@ def test_three_rows_padded_to_four_then_fewer(server, reference):
 
 
 def test_a_mixed_batch_whose_requests_come_and_go(server, reference):
-    """Six requests of unequal lengths for four places, so that rows move between steps."""
+    """Seven requests of unequal lengths for four places, so that rows move between steps."""
     cases = [
         (OPTIONS, 6),
         ({"decoding": "scmoe", "scmoe_rank": 3}, 2),
         ({"eaacd_groups": 2, "eaacd_threshold": 0.2}, 5),
         ({"decoding": "plain"}, 1),
+        ({"decoding": "cad", "passage_tokens": [1, 2]}, 3),
         ({"decoding": "cd"}, 3),
         ({"eaacd_gates": "raw", "eaacd_beta": 1.0}, 3),
     ]

@@ -21,7 +21,7 @@ def test_starts_and_decodes_in_graphs(started, show, case):
     show("Start-ups", row | {"held, MiB": report.held // MIB, "KV, MiB": report.kv_cache // MIB})
 
     assert report.kv_cache > 0
-    for method in {"eaacd", "scmoe", "cd"} & report.steps.keys():
+    for method in {"eaacd", "cad", "scmoe", "cd"} & report.steps.keys():
         passes = [launch for launch in report.steps[method] if launch.in_forward]
         assert "triton::_masked_attention_kernel" in {launch.name for launch in passes}
         assert all(launch.in_graph for launch in passes)
@@ -61,6 +61,15 @@ def test_a_long_context_must_stay_off_flashinfers_all_reduce(started, outcome, c
     step = started(cases.TWO_H100S).steps["eaacd"]
     assert "flashinfer::allreduce_fusion" in {launch.name for launch in step}
     assert "40960 exceeds the maximum supported hidden dimension" in outcome(case).error
+
+
+@each(cases.WITH_RISK)
+def test_a_risk_makes_the_host_wait_no_more(started, show, case):
+    report = started(case)
+    show("A risk", {"extra operations a step": report.extra_operations("report")})
+    assert "triton::_token_scores_kernel" in {launch.name for launch in report.steps["report"]}
+    assert report.waits["report"] == report.waits["plain"]
+    assert report.waits["eaacd"] > report.waits["plain"]  # its skip reads a count
 
 
 @each(cases.COSTED)

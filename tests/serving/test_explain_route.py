@@ -92,7 +92,7 @@ def test_metrics_count_what_the_trace_shows(server):
 def test_server_describes_itself(server):
     described = server.http.get("/v1/decoding").json()
     assert (described["model"], described["dtype"]) == (server.model, "float32")
-    assert described["methods"] == "eaacd,cad,dola,end,scmoe,cd,plain,temper".split(",")
+    assert ",".join(described["methods"]) == "eaacd,cad,dola,end,scmoe,cd,plain,temper"
     (line,) = [line for line in server.log().splitlines() if "Decoding: methods" in line]
     for part in ("default eaacd", "eaacd_beta=3.0", "kernels ", "extra memory"):
         assert part in line

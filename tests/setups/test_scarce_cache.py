@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -15,6 +16,7 @@ from tests.support.compare import (
     random_prompt,
 )
 from tests.support.reference import Reference
+from tests.support.risk import AGREEMENT, assert_risks_agree, risk_file
 from tests.support.server import serve
 
 WINDOW = 20  # in the first and last of the fixture's three layers
@@ -23,6 +25,7 @@ CASES = [
     {},
     {"eaacd_shadow": "reencode"},
     {"eaacd_shadow": "none", "eaacd_experts": "routed"},
+    {"decoding": "cad", "passage_tokens": [2, 12]},
     {"decoding": "dola"},
     {"decoding": "scmoe"},
     {"decoding": "cd"},
@@ -30,18 +33,17 @@ CASES = [
 
 
 @pytest.fixture(scope="module")
-def ranks(checkpoint):
+def ranks(checkpoint, tmp_path_factory):
     """One rank and two."""
+    model = checkpoint("qwen-sliding")
+    config = {"cd_amateur": str(checkpoint(AMATEUR))}
+    config["risk_model"] = risk_file(tmp_path_factory.mktemp("risk"), model, "eaacd")
     flags = (
-        *("--decoding", "eaacd,dola,scmoe,cd", "--decoding-config"),
-        json.dumps({"cd_amateur": str(checkpoint(AMATEUR))}),
+        *("--decoding", "eaacd,cad,dola,scmoe,cd", "--decoding-config", json.dumps(config)),
         *("--max-model-len", 96, "--num-gpu-blocks-override", 40, "--max-num-batched-tokens", 32),
         *("--max-num-seqs", 16, "--kv-cache-memory-bytes", 2**26),
     )
-    with (
-        serve(checkpoint("qwen-sliding"), *flags) as one,
-        serve(checkpoint("qwen-sliding"), *flags, "--tensor-parallel-size", 2) as two,
-    ):
+    with serve(model, *flags) as one, serve(model, *flags, "--tensor-parallel-size", 2) as two:
         yield one, two
 
 
@@ -66,6 +68,26 @@ def test_two_ranks_pick_the_groups_and_masks_of_one(ranks, reference):
     for key in ("token_id", "high_group", "low_groups", "masked_positions"):
         assert [entry[key] for entry in one["trace"]] == [entry[key] for entry in two["trace"]]
     assert_trace_matches(reference, prompt, two, {})
+
+
+def test_two_ranks_give_the_risk_of_one(ranks):
+    one, two = (assert_risks_agree(server, random_prompt(62), {}) for server in ranks)
+    assert one["risk"] == pytest.approx(two["risk"], abs=AGREEMENT)
+    assert "hidden_means" not in one
+
+
+def test_risks_in_a_mixed_batch_under_preemption(ranks):
+    server, _ = ranks
+    prompts = [random_prompt(90 + i, 14) for i in range(10)]
+    cases = [{"risk": "report"} if i % 3 else {"decoding": "plain"} for i in range(len(prompts))]
+    before = server.metric("vllm:num_preemptions_total")
+    with ThreadPoolExecutor(len(cases)) as pool:
+        choices = list(pool.map(partial(server.complete, max_tokens=36), prompts, cases))
+    assert server.metric("vllm:num_preemptions_total") > before
+    traced = server.complete(prompts, route="/v1/decoding/explain", max_tokens=36)
+    for options, (choice,), alone in zip(cases, choices, traced, strict=True):
+        expected = pytest.approx(alone["risk"], abs=AGREEMENT) if "risk" in options else None
+        assert choice.get("risk") == expected
 
 
 def test_preemption(ranks, reference):

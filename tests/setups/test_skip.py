@@ -23,7 +23,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
     env = plugged(tmp_path_factory.mktemp("plugins"), toy.ENTRY_POINTS) | {"OMP_NUM_THREADS": "1"}
-    flags = ("--decoding", "eaacd,toy", "--dtype", "float32", "--kv-cache-memory-bytes", 2**24)
+    flags = ("--decoding", "eaacd,cad,toy", "--dtype", "float32", "--kv-cache-memory-bytes", 2**24)
     with serve(model, *flags, env=env) as running:
         yield running
 
@@ -33,12 +33,12 @@ def reference(model):
     return Reference(model)
 
 
-def counted(server, *arguments, **body):
+def counted(server, *arguments, method="eaacd", **body):
     """The choices, and what they added to each counter."""
     names = ("tokens", "skipped_tokens", "changed_tokens", "lambda", "shadow_tokens")
 
     def read():
-        return [server.metric(f"eaacd_{name}_total", method="eaacd") for name in names]
+        return [server.metric(f"eaacd_{name}_total", method=method) for name in names]
 
     before, choices = read(), server.complete(*arguments, **{"max_tokens": TOKENS} | body)
     return choices, {name: new - old for name, new, old in zip(names, read(), before, strict=True)}
@@ -56,6 +56,15 @@ def test_skipping_changes_no_token_and_no_other_counter(server, options):
     assert fewer["shadow_tokens"] < counts["shadow_tokens"]
     for name in ("tokens", "changed_tokens", "lambda"):
         assert fewer[name] == pytest.approx(counts[name], rel=1e-3)
+
+
+def test_skipping_changes_no_token_of_cad(server):
+    options = {"decoding": "cad", "passage_tokens": [1, 5], "cad_alpha": 0.2}
+    skipping, fewer = counted(server, PROMPTS, options, method="cad")
+    full, counts = counted(server, PROMPTS, options | {"cad_skip": "off"}, method="cad")
+    assert [c["token_ids"] for c in skipping] == [c["token_ids"] for c in full]
+    assert counts["skipped_tokens"] == 0 and counts["changed_tokens"] > 0
+    assert fewer["shadow_tokens"] == fewer["tokens"] - fewer["skipped_tokens"] < fewer["tokens"]
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,12 @@ class Server:
             if sample.name == name and labels.items() <= sample.labels.items()
         )
 
+    def wait_for(self, condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline, self.errors()
+            time.sleep(0.01)
+
     def log(self):
         return self.log_path.read_text(errors="replace")
 

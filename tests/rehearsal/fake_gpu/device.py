@@ -75,6 +75,7 @@ class Device:
         self.graphs = weakref.WeakSet()
         self.launches = []
         self.kernels = {}  # our Triton kernels: the first launch of each variant
+        self.waits = 0  # times that the host has waited
         self.untracked = False
         self.skips = False  # whether every row is found certain, or none
 
@@ -97,6 +98,7 @@ class Device:
             arena = self.capture and (self.capture.pool(), self.stream.cuda_stream)
             self.memory.track(storage, arena)
 
-    def synchronise(self, what="Waiting for the device"):
+    def synchronise(self, what="Waiting for the device", blocks=True):
+        self.waits += blocks
         if self.capture is not None:
             raise RuntimeError(f"{what} is not allowed while a CUDA graph is captured.")

@@ -37,11 +37,12 @@ class FakeCuda(RememberingMode):
         if (key := _runs_other_ops(op)) is not None:
             with self:
                 return op._op_dk(key, *args, **kwargs)
+        queued = kwargs.get("non_blocking") or (op is aten.copy_.default and any(args[2:]))
         if (answer := self._read(op, args, kwargs)) is not None:
-            self.device.synchronise("Reading a value on the host")
+            self.device.synchronise("Reading a value on the host", blocks=not queued)
             return answer
         if any(x.dim() and not isinstance(x, FakeTensor) for x in tensors):
-            self.device.synchronise(f"Passing a host tensor to {op}")
+            self.device.synchronise(f"Passing a host tensor to {op}", blocks=not queued)
         return self._on_device(op, types, args, kwargs, fakes)
 
     def _on_host(self, op, args, kwargs):
