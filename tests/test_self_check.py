@@ -4,6 +4,7 @@ Those that need graphs are in rehearsal/test_planted.py.
 """
 
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -120,6 +121,51 @@ def test_an_unknown_cache_layout(checkpoint, monkeypatch):
         load(checkpoint("granite"))
 
 
+@pytest.mark.parametrize(("stored", "dtype"), [("fp8_e5m2", "float32"), ("fp8", "bfloat16")])
+def test_an_fp8_cache_passes(checkpoint, stored, dtype):
+    llm = load(checkpoint("granite"), dtype=dtype, kv_cache_dtype=stored)
+    runner = llm.llm_engine.model_executor.driver_worker.model_runner
+    assert runner.decoder.model.attention[0].kv_cache.dtype == torch.uint8
+
+
+def test_a_query_that_vllm_rounds_too(checkpoint, monkeypatch):
+    """As for FlashAttention 3, which takes the query in FP8 and its scale from the layer."""
+    from vllm.model_executor.layers.attention import Attention
+
+    from eaacd_vllm.engine.decoder import Decoder
+
+    queries = []
+
+    def attend(stock, layer, query, *args, **kwargs):
+        queries.append(query.float() / 4)
+        return stock(layer, queries[-1], *args, **kwargs)
+
+    def with_fp8_queries(self, runner, server, build=Decoder.__init__):
+        for layer in (m for m in runner.get_model().modules() if isinstance(m, Attention)):
+            layer._q_scale_float, layer.impl.supports_quant_query_input = 0.25, True
+            layer.query_quant = lambda query, _: ((query * 4).to(torch.float8_e4m3fn), None)
+            layer.impl.forward = functools.partial(attend, layer.impl.forward)
+        build(self, runner, server)
+
+    monkeypatch.setattr(Decoder, "__init__", with_fp8_queries)
+    llm = load(checkpoint("granite"), kv_cache_dtype="fp8")  # its shadow equals the main pass
+    tapped = llm.llm_engine.model_executor.driver_worker.model_runner.decoder.model.taps.query
+    llm.generate("abc")
+    assert torch.equal(tapped[: len(queries[-1])], queries[-1])
+
+
+def test_a_cache_with_a_scale_for_each_head(checkpoint, monkeypatch):
+    from eaacd_vllm.engine.decoder import Decoder
+
+    def with_two_scales(self, runner, server, build=Decoder.__init__):
+        runner.get_model().model.layers[0].self_attn.attn._k_scale = torch.ones(2)
+        build(self, runner, server)
+
+    monkeypatch.setattr(Decoder, "__init__", with_two_scales)
+    with pytest.raises(UserError, match="a scale for each head; pass --kv-cache-dtype"):
+        load(checkpoint("granite"), kv_cache_dtype="fp8")
+
+
 def test_a_dense_last_layer(tmp_path):
     with pytest.raises(UserError, match="whose last layer is a mixture of experts"):
         load(build_checkpoint("qwen-small", tmp_path, mlp_only_layers=[1]))
@@ -134,7 +180,8 @@ KERNEL = "model.layers.1.mlp.experts.routed_experts.quant_method"
     [
         ("eaacd", "logits_processor", "soft_cap", 30.0, "plain linear LM head"),
         ("eaacd", "lm_head", "weight", torch.zeros(1, dtype=torch.int8), "plain linear LM head"),
-        ("eaacd", ATTENTION, "kv_cache_dtype", "fp8", "quantised KV cache"),
+        ("eaacd", ATTENTION, "kv_cache_dtype", "nvfp4", "cannot read a KV cache in nvfp4"),
+        ("eaacd", ATTENTION, "head_size_v", 16, "keys and values of one size"),
         ("eaacd", f"{ATTENTION}.impl", "alibi_slopes", torch.zeros(4), "ALiBi or soft caps"),
         ("eaacd", f"{ATTENTION}.impl", "logits_soft_cap", 50.0, "ALiBi or soft caps"),
         ("eaacd", KERNEL, "is_monolithic", True, "hides its routing; pass --moe-backend"),

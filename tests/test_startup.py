@@ -40,7 +40,6 @@ def load(model):
         ({"pipeline_parallel_size": 2}, "pipeline parallelism; remove --pipeline-parallel-size"),
         ({"data_parallel_size": 2}, "data parallelism"),
         ({"enable_expert_parallel": True}, "expert parallelism"),
-        ({"kv_cache_dtype": "fp8"}, "quantised KV cache; remove --kv-cache-dtype"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"enable_sleep_mode": True}, "sleep mode"),
         ({"decode_context_parallel_size": 2}, "context parallelism"),

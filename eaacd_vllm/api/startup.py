@@ -30,7 +30,6 @@ _UNSUPPORTED_ARGUMENTS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "enable_eplb": (bool, "expert load balancing"),
     "enable_dbo": (bool, "dual-batch overlap"),
     "enable_batch_sharded_sampling": (bool, "batch-sharded sampling"),
-    "kv_cache_dtype": (lambda dtype: dtype != "auto", "a quantised KV cache"),
     "kv_transfer_config": (bool, "KV connectors"),
     "kv_offloading_size": (bool, "KV offloading"),
     "cpu_offload_gb": (bool, "weight offloading"),

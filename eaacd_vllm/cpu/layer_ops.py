@@ -3,8 +3,14 @@
 import torch
 from torch import Tensor
 
+from eaacd_kernels import fp8
 from eaacd_kernels.dense import dense_attention
 from eaacd_vllm.cpu.registry import op, spans
+
+
+def _typed(cache: Tensor, kv_dtype: str) -> Tensor:
+    """vLLM keeps an FP8 cache as bytes."""
+    return cache.view(fp8.DTYPES.get(kv_dtype, cache.dtype))
 
 
 @op()
@@ -39,6 +45,9 @@ def cpu_attn_reshape_and_cache(
     value_scale: float,
     kv_dtype: str,
 ) -> None:
+    key_cache, value_cache = _typed(key_cache, kv_dtype), _typed(value_cache, kv_dtype)
+    key = fp8.encode(key, key_cache.dtype, key_scale)
+    value = fp8.encode(value, value_cache.dtype, value_scale)
     if key_cache.dtype != key.dtype:
         raise NotImplementedError(f"The CPU platform has no --kv-cache-dtype {kv_dtype}.")
     block_size = key_cache.shape[2]
@@ -82,7 +91,7 @@ def cpu_attention_with_kv_cache(
         (row, start, end, max(0, length - (end - start) - window + 1) if window > 0 else 0, length)
         for row, (length, start, end) in enumerate(spans(seq_lens, query_start_loc))
     ]
-    if query.dtype == torch.bfloat16:
+    if key_cache.dtype == torch.bfloat16:
         from eaacd_vllm.cpu.decode_attention import decode_attention  # Numba is slow to import
 
         if decoding := [(row, a, *keys) for row, a, b, *keys in requests if b - a == 1]:
@@ -99,6 +108,8 @@ def cpu_attention_with_kv_cache(
             cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)[:, visible]
             for cache in (key_cache, value_cache)
         )
+        keys = fp8.decode(_typed(keys, kv_dtype), query.dtype, key_scale)
+        values = fp8.decode(_typed(values, kv_dtype), query.dtype, value_scale)
         mask = None
         if end - start > 1:
             distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)

@@ -30,10 +30,14 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
         from vllm.v1.attention.backend import MultipleOf
-        from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend as Backend
+        from vllm.v1.attention.backends import cpu_attn
 
-        # Blocks of 32 are the compiled kernel's need; ours take any size.
-        Backend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [MultipleOf(1)])
+        # Blocks of 32, and AVX-512 for FP8, are the compiled kernel's needs and not ours.
+        backend = cpu_attn.CPUAttentionBackend
+        backend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [MultipleOf(1)])
+        known = None, "bfloat16", "float16", *backend.supported_kv_cache_dtypes
+        backend.supports_kv_cache_dtype = staticmethod(lambda dtype: dtype in known)
+        cpu_attn._get_attn_isa = lambda *_, **__: "vec"
         return super().get_attn_backend_cls(*args, **kwargs)
 
     @classmethod

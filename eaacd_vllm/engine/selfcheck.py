@@ -194,6 +194,8 @@ def _judge(check: Check, error: float, runner: Runner) -> None:
         tolerance *= 3
     elif runner.dtype == torch.float32:
         tolerance = min(tolerance, _FLOAT32_TOLERANCE)
+    elif runner.vllm_config.cache_config.cache_dtype.startswith("fp8"):
+        tolerance *= 3  # a GPU's attention then rounds its own intermediates to FP8 too
     if not error <= tolerance:  # also when NaN
         raise UserError(
             f"The self-check '{check.name}' failed: {check.claim}, but the relative error is "

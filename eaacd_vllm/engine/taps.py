@@ -4,6 +4,7 @@ The main pass copies them to fixed buffers. A side pass (a shadow, or a weak mod
 where vLLM keeps attention metadata: the taps then leave the buffers alone, and it attends.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,8 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import direct_register_custom_op
+
+from eaacd_kernels import fp8
 
 AttentionLayer = Attention | MLAAttention
 
@@ -66,13 +69,15 @@ def divert_attention(layer: AttentionLayer, query_buffer: Tensor | None = None) 
 
     def diverted(*args: Any, output: Tensor, **kwargs: Any) -> Any:
         query, key, value, _, metadata = args[-5:]
+        # With an FP8 cache, some backends have vLLM round the query too.
+        plain = functools.partial(fp8.decode, query, output.dtype, layer._q_scale_float)
         if not isinstance(metadata, SidePass):
             if query_buffer is not None:
-                query_buffer[: len(query)].copy_(query)
+                query_buffer[: len(query)].copy_(plain())
             return forward(*args, output=output, **kwargs)
         if is_latent:
             return _attend_latent(metadata, layer, query, key, value, output)
-        return metadata.attend(layer, query, key, value, output)
+        return metadata.attend(layer, plain(), key, value, output)
 
     setattr(owner, name, diverted)
 

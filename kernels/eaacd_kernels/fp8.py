@@ -5,6 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+DTYPES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 # What the kernels take as `FP8`. They take 0 for any other dtype.
 EXPONENT_BITS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
 

@@ -28,12 +28,17 @@ def compiler():
         yield pool
 
 
+def kind_of(launch):
+    """A latent or an FP8 cache compiles the same source into quite another kernel."""
+    return launch.name, bool(launch.kwargs.get("REST")), bool(launch.kwargs.get("FP8"))
+
+
 def share_of(launches, card):
-    """CI's: each card compiles every fifth kernel, and those on tensor cores, in one variant."""
+    """CI's: each card compiles every fifth kind, and those on tensor cores, in one variant."""
     turn, chosen = list(CARDS).index(card), []
-    for index, name in enumerate(sorted({launch.name for launch in launches})):
-        if name in ON_TENSOR_CORES or index % len(CARDS) == turn:
-            variants = [launch for launch in launches if launch.name == name]
+    for index, kind in enumerate(sorted(set(map(kind_of, launches)))):
+        if kind[0] in ON_TENSOR_CORES or index % len(CARDS) == turn:
+            variants = [launch for launch in launches if kind_of(launch) == kind]
             chosen.append(variants[turn * len(variants) // len(CARDS)])
     return chosen
 

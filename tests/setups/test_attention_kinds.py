@@ -6,11 +6,19 @@ Without a GPU, the kernels are interpreted and the graphs replayed. FULL=1 adds 
 import contextlib
 import re
 
+import pytest
 import torch
 
 from tests.rehearsal import replay
+from tests.rehearsal.cases import FULL
 from tests.support.checkpoints import build_checkpoint
-from tests.support.compare import assert_matches_reference, random_prompt
+from tests.support.compare import (
+    assert_matches_reference,
+    assert_steps_match,
+    generated_logprobs,
+    random_prompt,
+)
+from tests.support.fp8_cache import RoundingReference, with_scales
 from tests.support.plugins import plugged
 from tests.support.reference import Reference
 from tests.support.server import INTERPRETER, serve
@@ -21,6 +29,8 @@ CASES = [
     {"eaacd_beta": 1.2, "eaacd_shadow": "reencode"},
     {"decoding": "scmoe"},
 ]
+SCALES = [(0.011, 0.03), (0.7, 0.004)]  # by layer, of keys and values; the last one saturates
+only_in_full = pytest.mark.skipif(not FULL, reason="set FULL=1")
 
 
 @contextlib.contextmanager
@@ -35,6 +45,10 @@ def on_the_gpu_runner(path, folder, *flags):
     ) as server:
         assert re.search(r"self-check passed .* graphs \d", server.log())
         yield server
+
+
+def on_the_cpu_platform(path, folder, *flags):
+    return serve(path, "--decoding", "eaacd,scmoe", "--kv-cache-memory-bytes", 2**26, *flags)
 
 
 def assert_all_match(server, reference, prompt):
@@ -57,3 +71,31 @@ def test_latent_attention(tmp_path):
     path = build_checkpoint("deepseek-v3", tmp_path / "model", num_hidden_layers=2)
     with on_the_gpu_runner(path, tmp_path) as server:
         assert_all_match(server, Reference(path), PROMPT)
+
+
+@only_in_full
+def test_latent_attention_on_two_ranks_with_chunks_and_a_cached_prefix(checkpoint, tmp_path):
+    path, prompt = checkpoint("deepseek-v3"), random_prompt(31)
+    flags = ("--tensor-parallel-size", 2, "--max-num-batched-tokens", 16, "--max-num-seqs", 4)
+    with on_the_cpu_platform(path, tmp_path, *flags, "--dtype", "float32") as server:
+        assert_all_match(server, reference := Reference(path), prompt)
+        for _ in range(2):
+            (choice,) = server.complete(prompt, logprobs=5)
+        assert server.metric("vllm:prefix_cache_hits_total") == 32
+        steps = reference.steps(prompt + choice["token_ids"][:-1], first=len(prompt) - 1)
+        assert_steps_match(generated_logprobs(choice), steps)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU rounds queries and weights too")
+@pytest.mark.parametrize(
+    "start", [on_the_gpu_runner, pytest.param(on_the_cpu_platform, marks=only_in_full)]
+)
+def test_an_fp8_cache_with_scales(start, tmp_path, monkeypatch):
+    plain = build_checkpoint(
+        "qwen3", tmp_path / "plain", num_hidden_layers=2, num_key_value_heads=1
+    )
+    reference = RoundingReference(plain, torch.float8_e4m3fn, SCALES, monkeypatch)
+    path = with_scales(plain, tmp_path / "scaled", SCALES)
+    with start(path, tmp_path, "--kv-cache-dtype", "fp8") as server:
+        assert_all_match(server, reference, random_prompt(302, 7))
+    assert reference.closest > 1e-5, "choose a prompt whose roundings are no near-ties"

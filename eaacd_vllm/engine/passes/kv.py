@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention import MLAAttention
 
-from eaacd_kernels import PagedKV
+from eaacd_kernels import PagedKV, fp8
 from eaacd_vllm.engine.stock import Runner
 from eaacd_vllm.engine.taps import AttentionLayer
 from eaacd_vllm.errors import UserError
@@ -47,7 +47,8 @@ class BlankCaches(Caches):
         shape = [1, layer.num_kv_heads, page, 2 * layer.head_size]
         if isinstance(layer, MLAAttention):
             shape = [1, page, layer.head_size]
-        return torch.zeros(shape, dtype=self.runner.dtype, device=self.runner.device)
+        dtype = torch.uint8 if layer.kv_cache_dtype in fp8.DTYPES else self.runner.dtype
+        return torch.zeros(shape, dtype=dtype, device=self.runner.device)
 
     def _table(self, layer: AttentionLayer) -> Tensor:
         blocks = self.runner.max_model_len // self.runner.vllm_config.cache_config.block_size + 1
@@ -55,12 +56,17 @@ class BlankCaches(Caches):
 
 
 def _view(layer: AttentionLayer, storage: Tensor, table: Tensor) -> PagedKV:
+    scales = 1.0, 1.0
+    if layer.kv_cache_dtype in fp8.DTYPES:
+        storage = storage.view(fp8.DTYPES[layer.kv_cache_dtype])  # vLLM keeps bytes
+        scales = layer._k_scale_float, layer._v_scale_float
     if isinstance(layer, MLAAttention):  # [blocks, block size, latent and rotary key]
         keys, values = storage[:, None], storage[:, None, :, : layer.kv_lora_rank]
+        scales = scales[0], scales[0]
     else:
         keys, values = _split(storage)
     window, sinks = layer.sliding_window or NO_WINDOW, getattr(layer.impl, "sinks", None)
-    return PagedKV(keys, values, table, layer.impl.scale, window, sinks)
+    return PagedKV(keys, values, table, layer.impl.scale, window, sinks, *scales)
 
 
 def _split(storage: Tensor) -> tuple[Tensor, ...]:
@@ -72,8 +78,17 @@ def _split(storage: Tensor) -> tuple[Tensor, ...]:
 
 def check_attention(layer: AttentionLayer) -> None:
     """Refuse what our kernels do not compute."""
-    if layer.kv_cache_dtype != "auto":
-        raise UserError("--decoding does not support a quantised KV cache; use another checkpoint.")
+    own = str(layer.act_dtype).removeprefix("torch.")
+    if layer.kv_cache_dtype not in ("auto", own, *fp8.DTYPES):
+        raise UserError(
+            f"--decoding cannot read a KV cache in {layer.kv_cache_dtype}; "
+            "pass --kv-cache-dtype fp8 or auto."
+        )
+    if layer.kv_cache_dtype in fp8.DTYPES and layer._k_scale.numel() > 1:
+        raise UserError(
+            "--decoding cannot read an FP8 KV cache with a scale for each head; "
+            f"pass --kv-cache-dtype {own}."
+        )
     alibi, cap = (getattr(layer.impl, name, None) for name in ("alibi_slopes", "logits_soft_cap"))
     if cap or alibi is not None:
         raise UserError("--decoding does not support ALiBi or soft caps; use another model.")
@@ -92,7 +107,8 @@ def check_layout(layer: AttentionLayer) -> None:
     slot = torch.ones(1, dtype=torch.int64, device=storage.device)
     cache = _view(layer, storage, torch.zeros_like(slot)[None])
     shape = (2, 1, layer.num_kv_heads, layer.head_size)
-    key, value = torch.linspace(-1, 1, torch.Size(shape).numel()).view(shape).to(storage)
+    ramp = torch.linspace(-1, 1, torch.Size(shape).numel()).view(shape)
+    key, value = cache.rounded(*ramp.to(storage.device, layer.act_dtype))  # no ties to round
     if isinstance(layer, MLAAttention):
         value, rotary = key.split([layer.kv_lora_rank, layer.qk_rope_head_dim], -1)
         how = layer.kv_cache_dtype, layer._k_scale
