@@ -1,28 +1,25 @@
 """Attention for requests with one new token, read straight from a bfloat16 cache.
 
 PyTorch would copy each request's keys and values out of their blocks, and then spend longer on
-setting up its kernel than on the sums. Numba, which vLLM depends on, needs no C compiler.
+setting up its kernel than on the sums.
 """
 
-from concurrent.futures import ThreadPoolExecutor
-
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_compiled = numba.njit(nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
-_POOL = ThreadPoolExecutor()
+from eaacd_vllm.cpu.compiled import compiled, in_parts
+
 _KEYS_PER_THREAD = 2**14  # over all heads; with fewer, waking a thread costs more than it saves
 
 
-@_compiled
+@compiled
 def _widen(bits: np.uint16) -> np.float32:
     return np.uint32(np.uint32(bits) << 16).view(np.float32)
 
 
-@_compiled
+@compiled
 def _attend(
     queries: NDArray,  # [tokens, heads, D], float32 and scaled; each is replaced by its result
     keys: NDArray,  # [blocks, kv heads, block size, D], as bits
@@ -75,8 +72,5 @@ def decode_attention(
     arrays = out.numpy(), *caches, table.contiguous().numpy(), np.array(requests), sinks.numpy()
     keys = query.shape[1] * sum(end - first for *_, first, end in requests)
     parts = min(torch.get_num_threads(), 1 + keys // _KEYS_PER_THREAD)
-    others = [_POOL.submit(_attend, *arrays, part, parts) for part in range(1, parts)]
-    _attend(*arrays, 0, parts)
-    for other in others:
-        other.result()
+    in_parts(_attend, parts, *arrays)
     return out

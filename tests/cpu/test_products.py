@@ -39,11 +39,14 @@ def test_the_head_projects_any_rows_and_keeps_its_weight(dtype, rows):
 
 
 @each_dtype
-@pytest.mark.parametrize("rows", [1, 2, 40])
+@pytest.mark.parametrize(
+    ("rows", "size", "inner"),
+    [(1, 96, 32), (2, 96, 32), (40, 96, 32), (1, 576, 512), (1, 640, 450)],
+)
 @pytest.mark.parametrize("skip_weighting", [False, True])
-def test_experts(dtype, rows, skip_weighting):
-    gate_up, down = weights(6, 64, 96, dtype=dtype), weights(6, 96, 32, dtype=dtype)
-    x = weights(rows, 96, dtype=dtype) * 10
+def test_experts(dtype, rows, size, inner, skip_weighting):
+    gate_up, down = weights(6, 2 * inner, size, dtype=dtype), weights(6, size, inner, dtype=dtype)
+    x = weights(rows, size, dtype=dtype) * 10
     gates, chosen = weights(rows, 6, dtype=torch.float32).softmax(-1).topk(3)
 
     prepared = [torch.empty_like(gate_up), torch.empty_like(down)]
