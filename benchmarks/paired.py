@@ -11,21 +11,24 @@ import argparse
 import contextlib
 import json
 import random
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from transformers import AutoConfig
 
 from benchmarks import chat
 from benchmarks.harness import locate, print_table, save, verdict
+from tests.support.risk import risk_file
 from tests.support.server import Server, serve
 
 PLAIN = {"decoding": "plain"}
 SERVERS = {
     "ours": ("--decoding", "eaacd", "--dtype", "float32"),
-    "bfloat16": ("--decoding", "eaacd", "--dtype", "bfloat16"),
+    "bfloat16": ("--decoding", "eaacd,cad", "--dtype", "bfloat16"),
     "stock": ("--dtype", "float32"),
 }
 
@@ -51,6 +54,10 @@ VARIANTS = {
     "no skip, no shadow": Variant({"eaacd_skip": "off", "eaacd_shadow": "none"}),
     "stock": Variant({}, "stock"),
     "bfloat16": Variant(PLAIN, "bfloat16"),
+    "risk": Variant(PLAIN | {"risk": "report"}, "bfloat16"),
+    "cad, no skip": Variant(
+        {"decoding": "cad", "passage_tokens": [1, 20], "cad_skip": "off"}, "bfloat16"
+    ),
     "plain, 32 requests": Variant(PLAIN, requests=32),
     "bfloat16, 32 requests": Variant(PLAIN, "bfloat16", 32),
 }
@@ -65,9 +72,14 @@ SUITES = {
         ],
     ),
     "dtype": Suite(
-        rounds=3,
+        rounds=4,
         tokens=12,
         ratios=[("bfloat16", "plain", 0.5), ("bfloat16, 32 requests", "plain, 32 requests", 0.5)],
+    ),
+    "features": Suite(  # many short rounds, since 3% is well within the drift of a long one
+        rounds=48,
+        tokens=8,
+        ratios=[("risk", "bfloat16", 1.03), ("cad, no skip", "bfloat16", 2.05)],
     ),
     "stock": Suite(
         rounds=8,
@@ -115,8 +127,12 @@ def measure(model: str, suite: Suite) -> Iterator[tuple[str, dict[str, Any]]]:
         *("--max-num-seqs", max(VARIANTS[name].requests for name in names)),
     )
     with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        probe = np.ones(AutoConfig.from_pretrained(model).hidden_size)
+        config = {"risk_model": risk_file(folder, model, "plain", probe)}
+        extra = ("--decoding-config", json.dumps(config)) if "risk" in names else ()
         servers = {
-            key: stack.enter_context(serve(model, *flags, *SERVERS[key]))
+            key: stack.enter_context(serve(model, *flags, *SERVERS[key], *extra))
             for key in sorted({VARIANTS[name].server for name in names})
         }
         prompts = chat.prompts(servers["ours"])

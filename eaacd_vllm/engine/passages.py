@@ -11,6 +11,7 @@ from vllm.utils import torch_utils
 class Passages:
     def __init__(self, slots: int, length: int, device: torch.device) -> None:
         self._marks = torch.zeros((slots, length), dtype=torch.bool, device=device)
+        self.mark(0, [(2, 6)])  # start-up's own calls use this slot, and should hide something
 
     def mark(self, slot: int, spans: Sequence[tuple[int, int]]) -> None:
         marks = np.zeros(self._marks.shape[1], bool)
