@@ -54,6 +54,8 @@ class ServerInfo:
     methods: list[str]
     defaults: Json  # empty on a server started without --decoding
     dtype: str | None = None  # likewise
+    fingerprint: str | None = None  # of the checkpoint's weights
+    risk_layers: tuple[int, ...] = ()  # whose hidden states the explain route gives
 
 
 class Setup(NamedTuple):
@@ -101,7 +103,10 @@ class Client:
                 raise
             return ServerInfo(name, card["root"], length, ["plain"], {})
         return ServerInfo(
-            name, offer["model"], length, offer["methods"], offer["defaults"], offer.get("dtype")
+            *(name, offer["model"], length, offer["methods"], offer["defaults"]),
+            dtype=offer.get("dtype"),
+            fingerprint=offer.get("fingerprint"),
+            risk_layers=tuple(offer.get("risk_layers") or ()),
         )
 
     @cached_property

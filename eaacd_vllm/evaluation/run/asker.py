@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from numpy.typing import NDArray
+
 from eaacd_vllm.client import Json
 from eaacd_vllm.evaluation.data.tasks import Task
-from eaacd_vllm.evaluation.run import stops
+from eaacd_vllm.evaluation.run import hidden, stops
 from eaacd_vllm.evaluation.run.contenders import PLAIN, Contender
 from eaacd_vllm.evaluation.run.endorsement import Endorser, supported_facts, with_facts
 from eaacd_vllm.evaluation.run.journal import Journal, key_of
@@ -27,6 +29,7 @@ class Reply:
     seconds: float
     trace: Trace = field(default_factory=list)
     cut: bool | None = None  # by the token limit; None where the journal does not say
+    hidden_means: dict[int, NDArray] = field(default_factory=dict)  # by layer
 
 
 @dataclass(frozen=True)
@@ -51,9 +54,12 @@ class Asker:
         prompts: Prompts,
         journal: Journal,
         traced: bool = False,
+        layers: Sequence[int] = (),
     ) -> None:
+        """A traced answer also gets the hidden states of these `layers`."""
         self.method, self.task, self.prompts, self.journal = method, task, prompts, journal
         self.client, self.traced = prompts.client, traced
+        self.layers = [str(layer) for layer in layers if traced]
         self._unmarked = _Request(method.xargs, method.identity(self.client))
 
     def scoring(
@@ -84,9 +90,18 @@ class Asker:
                 entry = self._once(key_of(key, "again"), lambda: ask(server_stops=False))
                 seconds += entry["seconds"]
             text, confidence = entry["text"], entry["confidence"]
-            return Reply(text, confidence, seconds, entry["trace"], entry.get("cut"))
+            layers = self.layers if entry["trace"] else []
+            means = {int(layer): hidden.unpack(entry["hidden_means"][layer]) for layer in layers}
+            return Reply(text, confidence, seconds, entry["trace"], entry.get("cut"), means)
 
-        return ItemJob(run, [] if self.journal[key] else context)
+        return ItemJob(run, [] if self._stored(key) else context)
+
+    def _stored(self, key: str) -> Json | None:
+        """A reply without the hidden states that are wanted still serves runs that want none."""
+        for entry in self.journal[key]:
+            if not entry.get("trace") or entry.get("hidden_means", {}).keys() >= {*self.layers}:
+                return entry
+        return None
 
     def _request(self, prompt: str, passage: str, context: Tokens) -> _Request:
         if not self.method.needs_passage:
@@ -96,7 +111,7 @@ class Asker:
         return _Request(PLAIN.xargs, PLAIN.identity(self.client))  # as a server's default would
 
     def _once(self, key: str, ask: Callable[[], Json]) -> Json:
-        return next(iter(self.journal[key]), None) or self.journal.add(key, **ask())
+        return self._stored(key) or self.journal.add(key, **ask())
 
     def _score(self, request: _Request, context: Tokens, endings: list[Tokens]) -> list[Score]:
         """One choice after another. A token's score depends only on what precedes it, so a choice
@@ -137,7 +152,12 @@ class Asker:
             length = stops.answer_length(tokens, self.task.stop)
         confidence = fmean(logprobs[:length]) if logprobs else LOWEST_LOGPROB
         trace, cut = choice.get("trace", [])[:length], stops.is_cut(choice, self.task.stop)
-        return {"text": text, "confidence": confidence, "trace": trace, "cut": cut}
+        reply = {"text": text, "confidence": confidence, "trace": trace, "cut": cut}
+        if self.layers and trace:
+            if length < len(tokens):  # the server's means cover what followed the answer too
+                choice = self.client.explain(**request | {"max_tokens": length})["choices"][0]
+            reply["hidden_means"] = {n: hidden.pack(choice["hidden_means"][n]) for n in self.layers}
+        return reply
 
     def _endorser(self) -> Endorser:
         assert self.method.endorse

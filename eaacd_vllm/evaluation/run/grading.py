@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
+from numpy.typing import NDArray
+
 from eaacd_vllm.evaluation.data.item import Item
 from eaacd_vllm.evaluation.data.marks import Mark, Marks, reply_digest
 from eaacd_vllm.evaluation.data.tasks import Metric, Task
@@ -31,6 +33,7 @@ class Outcome:
     trace: Trace = field(default_factory=list)
     cut: bool | None = None  # whether the token limit ended a generated answer
     mark: Mark | None = None  # a person's, which `correct` and `kind` follow
+    hidden_means: dict[int, NDArray] = field(default_factory=dict)  # by layer
 
 
 def grade(task: Task, item: Item, reply: Sequence[Score] | Reply, marks: Marks) -> Outcome:
@@ -93,6 +96,7 @@ def grade_answer(task: Task, item: Item, answer: Reply) -> Outcome:
         answer.seconds,
         trace=answer.trace,
         cut=answer.cut,
+        hidden_means=answer.hidden_means,
     )
 
 

@@ -6,12 +6,13 @@ import threading
 import time
 from collections import defaultdict
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter
+from pydantic import AfterValidator, BaseModel, ConfigDict, TypeAdapter
 
 from eaacd_vllm.client import Json, Setup
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.evaluation.run import hidden
 from eaacd_vllm.evaluation.warning import Warn, warn
 
 VERSION = 1
@@ -32,6 +33,7 @@ class _Generated(_Entry):
     confidence: float
     trace: list[Json]
     cut: bool | None = None
+    hidden_means: dict[str, Annotated[str, AfterValidator(hidden.unpack)]] = {}  # by layer
 
 
 class _Scored(_Entry):

@@ -61,13 +61,21 @@ class TaskRunner:
                     "into --template, with --chat."
                 )
 
-    def run(self, data: Dataset, methods: Sequence[Contender], traced: bool = False) -> Outcomes:
+    def run(
+        self,
+        data: Dataset,
+        methods: Sequence[Contender],
+        traced: bool = False,
+        layers: Sequence[int] = (),
+    ) -> Outcomes:
         prompts = Prompts(self.client, self.chat, self.max_context, self.system)
         askers = [
-            Asker(method, data.task, prompts, self.journal, traced and not method.endorse)
+            Asker(method, data.task, prompts, self.journal, traced and not method.endorse, layers)
             for method in methods
         ]
         outcomes: Outcomes = {v: {method.label: [] for method in methods} for v in data.variants}
+        # The questions of one passage go together, or the prefix cache would have dropped it.
+        order = sorted(range(len(data.sample)), key=data.groups.__getitem__)
         total = len(data.sample) * len(methods) * len(data.variants)
         # ThreadPool's threads are daemons, so Ctrl-C need not wait for the requests in flight.
         with (
@@ -77,7 +85,7 @@ class TaskRunner:
         ):
             # All methods take a batch in turn, while its contexts are still in the prefix cache.
             for start in range(0, len(data.sample), self.concurrency):
-                batch = data.sample[start : start + self.concurrency]
+                batch = [data.sample[at] for at in order[start : start + self.concurrency]]
                 warm: set[tuple[int, ...]] = set()
                 for variant, asker in product(data.variants, askers):
                     bar.set_postfix_str(asker.method.label)
@@ -90,6 +98,9 @@ class TaskRunner:
                         outcome = grade(data.task, item, reply, self.marks)
                         outcomes[variant][asker.method.label].append(outcome)
                         bar.update()
+        for by_method in outcomes.values():
+            for label, found in by_method.items():
+                by_method[label] = [o for _, o in sorted(zip(order, found, strict=True))]
         if prompts.cut and not self.max_context:
             lost = "their start, where the system prompt is," if self.system else "their start"
             self.warn(
