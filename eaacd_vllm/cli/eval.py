@@ -8,6 +8,7 @@ from eaacd_vllm.client import Client
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data.tasks import PAPER_METHODS, PAPER_TASKS, TASKS, Task
 from eaacd_vllm.evaluation.run.contenders import Contender, parse_methods, split_list
+from eaacd_vllm.options import parse_options
 from eaacd_vllm.risk import RiskModel
 
 DEFAULT_METHODS = ("plain", "temper", "eaacd")
@@ -31,16 +32,23 @@ def run(args: argparse.Namespace) -> None:
     methods = parse_methods(args.methods or (PAPER_METHODS if args.preset else DEFAULT_METHODS))
     risk = RiskModel.load(args.risk_model) if args.risk_model else None
     with Client(args.url, args.api_key) as client:
-        if risk and risk.model != client.info.model:
-            raise UserError(
-                f"{args.risk_model} was fitted on {risk.model!r}, not {client.info.model!r}."
-            )
+        if risk:
+            _check_risk_model(risk, client)
         if args.preset and not args.methods:
             client.require("eaacd")
         else:
             for method in methods:
                 client.require(method.decoding)
         _evaluate(client, tasks, methods, risk, args)
+
+
+def _check_risk_model(risk: RiskModel, client: Client) -> None:
+    risk.check_model(client.info.model, client.info.fingerprint)
+    if risk.probe and risk.probe.layer not in client.info.risk_layers:
+        raise UserError(
+            "The risk model's probe needs hidden states: add "
+            f'"risk_layers": [{risk.probe.layer}] to the server\'s --decoding-config.'
+        )
 
 
 def _evaluate(
@@ -69,11 +77,16 @@ def _evaluate(
     datasets = [measurement.load(task, use_of_cues) for task in tasks]
     if risk and all(data.multiple_choice for data in datasets):
         raise UserError("--risk-model judges generated answers, and this task is multiple choice.")
+    for method in methods:
+        options = parse_options(method.options_on(client))
+        if risk and not method.endorse and (mismatch := risk.mismatch(options)):
+            measurement.warn(f"the risks of {method.label} may not hold. {mismatch}")
     runner = measurement.runner(methods, *datasets)
+    layers = [risk.probe.layer] if risk and risk.probe else []
 
     results = []
     for data in datasets:
-        for found in summarise(data, runner.run(data, methods, traced=bool(risk)), risk):
+        for found in summarise(data, runner.run(data, methods, bool(risk), layers), risk):
             display.show_task(found)
             results.append(found)
     # Plain always runs, but is held to the limits only if it was asked for.

@@ -3,15 +3,21 @@
 import argparse
 import json
 import shlex
+import sys
 from pathlib import Path
 
 from eaacd_vllm.cli import arguments
 from eaacd_vllm.client import Client, printable
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data.tasks import TASKS, Task
-from eaacd_vllm.evaluation.run.contenders import parse_method, parse_methods, split_list
+from eaacd_vllm.evaluation.run.contenders import Contender, parse_method, parse_methods, split_list
 
 DEFAULT_ERROR_RATE = 0.2
+DEFAULT_CONFIDENCE = 0.9
+_NO_PROBE = (
+    "No probe will be tried, though it can rank answers much better: for that, list a few middle "
+    """layers in the server's --decoding-config, as in '{"risk_layers": [12, 16, 20]}'."""
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         help=f"with --risk: the share of wrong answers to allow (default: {DEFAULT_ERROR_RATE})",
     )
+    add(
+        "--confidence",
+        type=float,
+        help=f"with --risk: how surely that rate must hold (default: {DEFAULT_CONFIDENCE})",
+    )
     arguments.add_shared_arguments(parser)
 
 
@@ -33,6 +44,8 @@ def run(args: argparse.Namespace) -> None:
     _check_output(args.output)
     if args.error_rate is not None and not (args.risk and 0 < args.error_rate < 1):
         raise UserError("--error-rate goes with --risk, and is a share between 0 and 1, like 0.2.")
+    if args.confidence is not None and not (args.risk and 0.5 <= args.confidence < 1):
+        raise UserError("--confidence goes with --risk, and is from 0.5 to below 1, like 0.9.")
     specs = split_list(args.methods or [])
     if any(parse_method(spec).endorse for spec in specs):
         raise UserError("endorse runs in a client, so no server file can hold it: use eaacd eval.")
@@ -63,7 +76,10 @@ def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace
     tuning.halves(data)  # too few questions are refused before the first request
     runner = measurement.runner(methods, data)
     if args.risk:
-        tuned = calibration.tune(runner, data, methods[0], args.error_rate or DEFAULT_ERROR_RATE)
+        if not client.info.risk_layers:
+            print(_NO_PROBE, file=sys.stderr)
+        targets = args.error_rate or DEFAULT_ERROR_RATE, args.confidence or DEFAULT_CONFIDENCE
+        tuned = calibration.tune(runner, data, methods[0], *targets)
     else:
         tuned = tuning.tune(runner, data, methods)
 
@@ -75,16 +91,25 @@ def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace
         args.output.write_text(json.dumps(tuned.content, indent=2) + "\n", encoding="utf-8")
     except OSError as error:
         raise UserError(f"Cannot write {args.output}: {error.strerror}.") from None
+    if args.risk and not tuned.content["threshold"]:
+        print(printable(f"Wrote {args.output}, which gives risks but would decline every answer."))
+    else:
+        _say_how_to_serve(client, tuned.choice, args)
+    conclude(report)
+
+
+def _say_how_to_serve(client: Client, method: Contender, args: argparse.Namespace) -> None:
     config = str(args.output)
     if args.risk:  # its risks hold under the options that it was fitted with
-        config = json.dumps(tuned.choice.options_on(client) | {"risk_model": config})
-    flags = f"--decoding {tuned.choice.decoding} --decoding-config {shlex.quote(config)}"
+        config = json.dumps(method.options_on(client) | {"risk_model": config})
+    flags = f"--decoding {method.decoding} --decoding-config {shlex.quote(config)}"
     print(printable(f"Wrote {args.output}; serve it with {flags}"))
-    if tuned.choice.decoding == "cd":
+    if method.decoding == "cd":
         print("Add your cd_amateur to that configuration.")
-    if tuned.choice.needs_passage:
+    if method.needs_passage:
         print("Requests must mark their passage, or add a passage_tag to that configuration.")
-    conclude(report)
+    if args.risk:
+        print('Then set "risk" to "report" or "decline", there or in a request\'s vllm_xargs.')
 
 
 def _run_folder(output: Path) -> Path:

@@ -1,155 +1,126 @@
-"""Fits the risk model: a logistic regression, and a threshold for a requested error rate."""
+"""`eaacd tune --risk`: fit on half of the questions, and certify a threshold on the other half."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import compress
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, cross_val_predict
-from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from eaacd_vllm import risk
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.evaluation import regression
 from eaacd_vllm.evaluation.data import repeats
 from eaacd_vllm.evaluation.data.dataset import PUBLISHED, Dataset
-from eaacd_vllm.evaluation.report import stats
-from eaacd_vllm.evaluation.report.summary import summarise
+from eaacd_vllm.evaluation.guarantee import Guarantee, Judged
+from eaacd_vllm.evaluation.report.results import Abstention
+from eaacd_vllm.evaluation.report.summary import risk_of, summarise
 from eaacd_vllm.evaluation.run.contenders import Contender
-from eaacd_vllm.evaluation.run.runner import TaskRunner
+from eaacd_vllm.evaluation.run.grading import Outcome
+from eaacd_vllm.evaluation.run.runner import Outcomes, TaskRunner
 from eaacd_vllm.evaluation.tuning import Tuned, halves
-from eaacd_vllm.risk import Feature, RiskModel, Term, Trace
+from eaacd_vllm.options import parse_options
+from eaacd_vllm.risk import RiskModel
 
-_FOLDS = 5
-_MIN_ANSWERED = 10  # a threshold that rests on fewer answers is luck
-_EXTRAS = {
-    "disagreement with plain": risk.disagreement_features,
-    "expert signals": risk.expert_features,
-}
-
-
-@dataclass(frozen=True)
-class Fit:
-    model: RiskModel
-    notes: list[str]
+_FEWEST = 4 * regression.FOLDS - 1
+_FAIR_TRIAL = 1000  # questions; with fewer, a fit's failure says little about the task
 
 
 def check(data: Dataset) -> None:
     """Refuse what could not be fitted on, whatever the answers."""
     if data.multiple_choice:
         raise UserError("--risk judges generated answers: give it open questions, without choices.")
-    if (count := len(set(data.groups))) < 4 * _FOLDS - 1:
+    if (count := len(set(data.groups))) < _FEWEST:
         raise UserError(
-            f"A risk model needs at least {4 * _FOLDS - 1} different questions, not {count}, and "
+            f"A risk model needs at least {_FEWEST} different questions, not {count}, and "
             "hundreds to be of use; those that share a passage count as one."
         )
 
 
-def tune(runner: TaskRunner, data: Dataset, method: Contender, error_rate: float) -> Tuned:
-    """Fit on half of the questions, and report on the other half."""
+def tune(
+    runner: TaskRunner, data: Dataset, method: Contender, error_rate: float, confidence: float
+) -> Tuned:
+    info = runner.client.info
     fitting, held_out = (replace(data, sample=half) for half in halves(data))
-    outcomes = runner.run(fitting, [method], traced=True)[PUBLISHED][method.label]
-    traces, wrong = [o.trace for o in outcomes], [not o.correct["acc"] for o in outcomes]
-    fitted = fit(traces, wrong, error_rate, runner.client.info.model, method.label, fitting.groups)
-    for note in fitted.notes:
+
+    def ask(half: Dataset) -> Outcomes:
+        return runner.run(half, [method], traced=True, layers=info.risk_layers)
+
+    answers, wrong, groups = _answered(fitting, ask(fitting)[PUBLISHED][method.label])
+    hidden = {
+        layer: np.array([o.hidden_means[layer] for o in answers], dtype=float)
+        for layer in info.risk_layers
+    }
+    fit = regression.fit([risk.features(o.trace) for o in answers], wrong, groups.tolist(), hidden)
+    for note in fit.notes:
         print(note)
+    fitted = Judged(fit.risks, wrong, groups)
     parts = repeats.varying_parts(data.items)
-    digests = sorted(set().union(*(data.items[index].digests(parts) for index in fitting.sample)))
-    model = fitted.model.model_copy(update={"fitted_on": digests})
-    tasks = summarise(held_out, runner.run(held_out, [method], traced=True), model)
-    found = tasks[0].methods[0].abstention
-    if found and found.error_when_answering:
-        verdict = (
-            f"It answers {100 * found.coverage.value:.1f}% of {found.n} held-out questions with "
-            f"{found.error_when_answering.percent}% wrong, for a target of {100 * error_rate:g}% "
-            f"and against {100 * found.error.value:.1f}% without abstaining."
-        )
+    model = RiskModel(
+        version=2,
+        model=info.model,
+        fingerprint=info.fingerprint,
+        method=method.label,
+        options=risk.shaping_options(parse_options(method.options_on(runner.client))),
+        intercept=fit.intercept,
+        terms=fit.terms,
+        error_rate=error_rate,
+        confidence=confidence,
+        threshold=0,
+        probe=fit.probe,
+        fitted_on=sorted(set().union(*(data.items[i].digests(parts) for i in fitting.sample))),
+    )
+
+    outcomes = ask(held_out)
+    answers, wrong, groups = _answered(held_out, outcomes[PUBLISHED][method.label])
+    fresh = Judged(np.array([risk_of(model, o) for o in answers]), wrong, groups)
+    guarantee = Guarantee(fitted, fresh, confidence)
+    model = model.model_copy(update={"threshold": guarantee.threshold(error_rate)})
+    tasks = summarise(held_out, outcomes, model)
+    if model.threshold and (found := tasks[0].methods[0].abstention):
+        verdict = promise(model, found)
     else:
-        verdict = f"At an error rate of {100 * error_rate:g}% it answers no held-out question."
+        verdict = shortfall(guarantee, error_rate, confidence, len(data.sample))
     return Tuned(method, model.model_dump(), verdict, tasks)
 
 
-def _regression() -> Pipeline:
-    # The features are strongly correlated and a few hundred labels are typical, so shrink firmly.
-    return make_pipeline(StandardScaler(), LogisticRegression(C=0.1))
+def _answered(half: Dataset, outcomes: Sequence[Outcome]) -> tuple[list[Outcome], NDArray, NDArray]:
+    """Those with a trace, whether each is wrong, and its group. The rest are always declined."""
+    kept = [at for at, outcome in enumerate(outcomes) if outcome.trace]
+    wrong = np.array([not outcomes[at].correct["acc"] for at in kept], dtype=bool)
+    return [outcomes[at] for at in kept], wrong, np.array(half.groups)[kept]
 
 
-def fit(
-    traces: Sequence[Trace],
-    wrong: Sequence[bool],
-    error_rate: float,
-    model: str,
-    method: str,
-    groups: stats.Groups = None,
-) -> Fit:
-    labels = np.array(list(compress(wrong, traces)), dtype=bool)
-    groups = list(compress(groups or range(len(traces)), traces))
-    traces = [trace for trace in traces if trace]
-    right, failed = (len(set(compress(groups, side))) for side in (~labels, labels))
-    if min(right, failed) < _FOLDS:
-        raise UserError(
-            f"A risk model needs at least {_FOLDS} right and {_FOLDS} wrong answers to fit on, and "
-            f"half of these questions gave {right} and {failed}: use more of them."
-        )
-    values = [risk.features(trace) for trace in traces]
-
-    def matrix(names: Sequence[Feature]) -> NDArray:
-        return np.array([[row[name] for name in names] for row in values], dtype=float)
-
-    def out_of_fold(names: Sequence[Feature]) -> NDArray:
-        if len(set(groups)) < len(groups):
-            splitter = StratifiedGroupKFold(_FOLDS, shuffle=True, random_state=0)
-            folds = splitter.split(labels, labels, groups)
-        else:
-            folds = StratifiedKFold(_FOLDS, shuffle=True, random_state=0)
-        return cross_val_predict(
-            _regression(), matrix(names), labels, cv=folds, method="predict_proba"
-        )[:, 1]
-
-    names, notes = list(risk.logprob_features(traces[0])), []
-    risks = out_of_fold(names)
-    for title, extract in _EXTRAS.items():
-        extra = list(extract(traces[0]))
-        if not all(map(extract, traces)) or matrix(extra).std(axis=0).max() < 1e-4:
-            continue  # this method has none to offer
-        candidate = out_of_fold(names + extra)
-        gain = stats.auroc(labels, candidate, minus=risks, groups=groups)
-        assert gain  # both classes were counted above
-        if gain.low > 0:
-            names, risks = names + extra, candidate
-        decision = "Kept" if gain.low > 0 else "Dropped"
-        notes.append(f"{decision} {title}: cross-validated AUROC {gain.format('+z.3f')}.")
-
-    threshold = choose_threshold(labels, risks, error_rate)
-    if not threshold:
-        notes.append(
-            f"No threshold kept {_MIN_ANSWERED} answers within an error rate of {error_rate:.0%}, "
-            "so this model always abstains; its risks still hold. Try a higher --error-rate."
-        )
-    scaler, regression = (step for _, step in _regression().fit(matrix(names), labels).steps)
-    weights = regression.coef_[0] / scaler.scale_
-    fitted = RiskModel(
-        version=1,
-        model=model,
-        method=method,
-        intercept=regression.intercept_[0],
-        terms={n: Term(mean=scaler.mean_[i], weight=weights[i]) for i, n in enumerate(names)},
-        error_rate=error_rate,
-        threshold=threshold,
+def promise(model: RiskModel, found: Abstention) -> str:
+    assert model.confidence
+    return (
+        f"With {100 * model.confidence:g}% confidence, at most {100 * model.error_rate:g}% of the "
+        f"answers with a risk below {model.threshold:.3f} are wrong, for traffic like these "
+        f"questions. That answers {100 * found.coverage.value:.1f}% of {found.n} held-out "
+        f"questions; {100 * found.error.value:.1f}% are wrong without abstaining."
     )
-    return Fit(fitted, notes)
 
 
-def choose_threshold(wrong: NDArray, risks: NDArray, error_rate: float) -> float:
-    """The one that answers most while the error stays within the rate, both as observed and as the
-    risks predict it. The observed rate alone would favour a lucky run of answers."""
-    levels, coverage, observed = stats.error_by_coverage(wrong, risks)
-    predicted = stats.error_by_coverage(risks, risks)[2]
-    enough = np.round(coverage * len(risks)) >= _MIN_ANSWERED
-    within = np.flatnonzero(enough & (np.maximum(observed, predicted) <= error_rate))
-    if not len(within):
-        return 0.0
-    last = within[-1]
-    return float(levels[last : last + 2].mean()) if last + 1 < len(levels) else 1.0
+def shortfall(guarantee: Guarantee, error_rate: float, confidence: float, questions: int) -> str:
+    """Why nothing is certified, and the two ways out."""
+    if growth := guarantee.growth_needed(error_rate):
+        more = f"That would take roughly {_rounded((growth - 1) * questions):,} more questions."
+    elif questions < _FAIR_TRIAL:
+        more = (
+            "Even its safest answers look wrong too often, but a fit improves with its data: try "
+            f"at least {_rounded(_FAIR_TRIAL - questions):,} more questions."
+        )
+    else:
+        more = "Even its safest answers are wrong too often: more questions are unlikely to help."
+    lowest = guarantee.lowest_rate()
+    other = f" These questions can certify --error-rate {lowest:g}." if lowest < 1 else ""
+    return (
+        f"No threshold keeps the error rate within {100 * error_rate:g}% with "
+        f"{100 * confidence:g}% confidence, so this model always abstains. {more}{other}"
+    )
+
+
+def _rounded(count: float) -> int:
+    """Up, to two digits."""
+    unit = 10 ** max(0, len(str(int(count))) - 2)
+    return unit * math.ceil(count / unit)

@@ -40,6 +40,17 @@ class Breakdown(BaseModel):
     shares: dict[Mark, Estimate]
 
 
+class Tradeoff(BaseModel):
+    """What answering below one threshold does."""
+
+    threshold: float
+    answered: int
+    wrong: int  # of those
+    coverage: Estimate
+    error: Estimate | None
+    right_declined: int
+
+
 class Abstention(BaseModel):
     """A risk model on the questions that it was not fitted on."""
 
@@ -53,6 +64,8 @@ class Abstention(BaseModel):
     error_when_answering: Estimate | None
     threshold: float | None = None
     error_rate: float | None = None  # what the threshold was chosen for
+    confidence: float | None = None  # with which that is guaranteed
+    tradeoffs: list[Tradeoff] = []
 
 
 class MethodResult(BaseModel):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import compress
 from statistics import fmean
 
+from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data.dataset import PUBLISHED, Dataset
 from eaacd_vllm.evaluation.report import stats
 from eaacd_vllm.evaluation.report.results import (
@@ -13,11 +14,27 @@ from eaacd_vllm.evaluation.report.results import (
     ItemResult,
     MethodResult,
     TaskResult,
+    Tradeoff,
 )
 from eaacd_vllm.evaluation.report.stats import Estimate
 from eaacd_vllm.evaluation.run.grading import Outcome
 from eaacd_vllm.evaluation.run.runner import Outcomes
-from eaacd_vllm.risk import RiskModel
+from eaacd_vllm.risk import RiskModel, features
+
+_THRESHOLDS = (0.01, 0.02, 0.05, *(tenths / 10 for tenths in range(1, 10)), 0.95, 1.0)
+
+
+def risk_of(model: RiskModel, outcome: Outcome) -> float:
+    values = features(outcome.trace)
+    if model.probe:  # a score in the trace is from the server's own probe, which may be another
+        state = outcome.hidden_means[model.probe.layer]
+        if len(state) != len(model.probe.weights):
+            raise UserError(
+                f"The risk model's probe has {len(model.probe.weights)} weights, and this model's "
+                f"hidden states have {len(state)} values."
+            )
+        values["probe"] = float(state.astype(float) @ model.probe.weights)
+    return model.from_features(values)
 
 
 def summarise(data: Dataset, outcomes: Outcomes, risk: RiskModel | None = None) -> list[TaskResult]:
@@ -62,7 +79,7 @@ def _method_result(
             cut=o.cut,
             answer=o.answer,
             confidence=o.confidence,
-            risk=risk.predict(o.trace)
+            risk=risk_of(risk, o)
             if risk and o.trace and fitted_on.isdisjoint(data.items[index].digests())
             else None,
         )
@@ -117,7 +134,10 @@ def _abstention(items: list[ItemResult], model: RiskModel) -> Abstention | None:
     items = [item for item in items if item.risk is not None]
     wrong, groups = [not item.correct["acc"] for item in items], [item.group for item in items]
     doubts = [-item.confidence for item in items]
-    answers = [not model.abstains(risk) for risk in risks]
+    chosen = _tradeoff(items, model.threshold)
+    # Of thresholds that answer the same questions, the lowest speaks for all.
+    distinct = {row.answered: row for row in (_tradeoff(items, t) for t in reversed(_THRESHOLDS))}
+    rows = [row for count, row in distinct.items() if count not in (0, chosen.answered)]
     return Abstention(
         n=len(risks),
         auroc=stats.auroc(wrong, risks, groups=groups),
@@ -125,10 +145,24 @@ def _abstention(items: list[ItemResult], model: RiskModel) -> Abstention | None:
         auroc_gain=stats.auroc(wrong, risks, minus=doubts, groups=groups),
         mean_risk=fmean(risks),
         error=stats.proportion(wrong, groups),
-        coverage=stats.proportion(answers, groups),
-        error_when_answering=_share(
-            list(compress(items, answers)), lambda item: not item.correct["acc"]
-        ),
+        coverage=chosen.coverage,
+        error_when_answering=chosen.error,
         threshold=model.threshold,
         error_rate=model.error_rate,
+        confidence=model.confidence,
+        tradeoffs=sorted([chosen, *rows], key=lambda row: row.threshold),
+    )
+
+
+def _tradeoff(items: list[ItemResult], threshold: float) -> Tradeoff:
+    answers = [item.risk is not None and item.risk < threshold for item in items]
+    answered = list(compress(items, answers))
+    right = sum(item.correct["acc"] for item in answered)
+    return Tradeoff(
+        threshold=threshold,
+        answered=len(answered),
+        wrong=len(answered) - right,
+        coverage=stats.proportion(answers, [item.group for item in items]),
+        error=_share(answered, lambda item: not item.correct["acc"]),
+        right_declined=sum(item.correct["acc"] for item in items) - right,
     )
