@@ -1,15 +1,18 @@
 import json
 import re
 import shlex
+from dataclasses import replace
 from statistics import fmean, median
 
+import lxml.html
 import numpy as np
 import pytest
 
+from eaacd_vllm.client import Client
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation import calibration
+from eaacd_vllm.evaluation import regression
 from eaacd_vllm.options import parse_server_options
-from eaacd_vllm.risk import RiskModel
+from eaacd_vllm.risk import RiskModel, features
 
 
 def simulate(n, seed, expert_weight=0.0):
@@ -36,121 +39,180 @@ def simulate(n, seed, expert_weight=0.0):
     return traces, generator.random(n) < truth, truth
 
 
-def fit(traces, wrong, error_rate=0.2):
-    return calibration.fit(traces, list(wrong), error_rate, "a/model", "eaacd")
+def fit(traces, wrong, hidden=None, groups=None):
+    values = [features(trace) for trace in traces]
+    return regression.fit(values, wrong, groups or range(len(traces)), hidden or {})
 
 
-def test_risks_are_calibrated_and_the_threshold_holds_on_fresh_answers():
-    model = fit(*simulate(2000, 0)[:2]).model
-    traces, wrong, truth = simulate(4000, 1)
-    risks = np.array([model.predict(trace) for trace in traces])
-    assert np.abs(risks - truth).max() < 0.04
-    answered = wrong[[not model.abstains(risk) for risk in risks]]
-    assert answered.mean() == pytest.approx(0.2, abs=0.03)
+def model_of(fitted):
+    labels = {"version": 2, "model": "a/model", "method": "eaacd", "error_rate": 0.2}
+    parts = {name: getattr(fitted, name) for name in ("intercept", "terms", "probe")}
+    return RiskModel(**labels, **parts, threshold=0.5)
+
+
+def test_risks_are_calibrated():
+    model = model_of(fit(*simulate(2000, 0)[:2]))
+    traces, _, truth = simulate(4000, 1)
+    assert np.abs([model.predict(trace) for trace in traces] - truth).max() < 0.04
 
 
 @pytest.mark.parametrize(("weight", "kept"), [(0, False), (6, True)])
 def test_expert_signals_are_kept_only_if_they_win(weight, kept):
     fitted = fit(*simulate(1000, 0, weight)[:2])
-    assert ("reliability_gap" in fitted.model.terms) is kept
+    assert ("reliability_gap" in fitted.terms) is kept
     assert fitted.notes[0].startswith("Kept expert" if kept else "Dropped expert")
 
 
-def test_no_fold_divides_a_group(monkeypatch):
-    traces, wrong, _ = simulate(200, 0)
-    groups, seen, predict = np.arange(200) // 4, [], calibration.cross_val_predict
+def hidden_answers(n, seed):
+    """As `simulate`, but what the expert signal would tell is hidden in layer 7's states."""
+    traces, wrong, truth = simulate(n, seed, expert_weight=6)
+    generator = np.random.default_rng(seed + 100)
+    hidden = {layer: 5 + generator.normal(size=(n, 20)) for layer in (3, 7)}
+    hidden[7][:, :4] += 10 * np.array([trace[0].pop("reliability")[:1] for trace in traces])
+    hidden[7][:, -1] = 1e-9 * generator.normal(size=n)  # constant, but for rounding
+    return [[trace[0] | {"penalties": []}] for trace in traces], wrong, truth, hidden
 
-    def recording(*arguments, cv, **options):
-        seen.extend(folds := list(cv))
-        return predict(*arguments, cv=folds, **options)
 
-    monkeypatch.setattr(calibration, "cross_val_predict", recording)
-    calibration.fit(traces, list(wrong), 0.2, "a/model", "eaacd", groups.tolist())
-    assert len(seen) >= 5
-    assert not any(set(groups[fitted]) & set(groups[tested]) for fitted, tested in seen)
+def test_the_probe_finds_its_layer_and_the_servers_dot_product_gives_true_risks():
+    traces, wrong, _, hidden = hidden_answers(2000, 0)
+    model = model_of(fit(traces, wrong, hidden))
+    assert (model.probe.layer, model.probe.weights[-1]) == (7, 0)
+    traces, _, truth, hidden = hidden_answers(2000, 1)
+    scores = hidden[7] @ model.probe.weights
+    risks = [model.predict([t[0] | {"probe": s}]) for t, s in zip(traces, scores, strict=True)]
+    assert np.abs(risks - truth).mean() < 0.05
+
+
+def test_a_probe_that_only_recognises_passages_is_dropped():
+    generator = np.random.default_rng(0)
+    groups = np.arange(400) // 8
+    traces, wrong = simulate(400, 0)[0], (generator.random(50) < 0.5)[groups]
+    hidden = {1: generator.normal(size=(50, 64))[groups]}
+    assert fit(traces, wrong, hidden).probe  # what ungrouped folds would conclude
+    fitted = fit(traces, wrong, hidden, groups.tolist())
+    assert not fitted.probe and "probe" not in fitted.terms
+    assert fitted.notes[-1].startswith("Dropped the probe")
 
 
 def test_any_methods_trace_gets_a_risk():
     traces, wrong, _ = simulate(1000, 0, expert_weight=6)
-    model = fit(traces, wrong).model
+    model = model_of(fit(traces, wrong))
     bare = traces[0][0] | {"high_group": [], "reliability": [], "penalties": []}
     assert 0 < model.predict([bare]) < 1
     assert model.predict([bare | {"plain_logprob": -9999.0}]) > 0.99
     assert model.abstains(model.predict([]))
 
 
-def test_an_unreachable_error_rate_always_abstains():
-    fitted = fit(*simulate(500, 0)[:2], error_rate=0.001)
-    assert fitted.model.abstains(0.0)
-    assert "always abstains" in fitted.notes[-1]
-
-
 def test_answers_that_are_all_wrong_are_refused():
     with pytest.raises(UserError, match="at least 5 right and 5 wrong"):
-        fit(simulate(50, 0)[0], [True] * 50)
+        fit(simulate(50, 0)[0], np.ones(50, dtype=bool))
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"version": 2, "novelty": 1}, "version"),
-        ({"terms": {"moon_phase": {"mean": 0, "weight": 1}}}, "moon_phase"),
-        ({"intercept": float("nan")}, "intercept"),
-        ({"threshold": 2}, "threshold"),
-    ],
-)
-def test_a_file_loads_and_a_bad_one_is_refused(tmp_path, change, message):
-    model, path = fit(*simulate(100, 0)[:2]).model, tmp_path / "risk.json"
-    path.write_text(model.model_dump_json(), encoding="utf-8-sig")
-    assert RiskModel.load(path) == model
-    path.write_text(json.dumps(model.model_dump() | change))
-    with pytest.raises(UserError, match=f"not a risk model .*{message}"):
-        RiskModel.load(path)
+@pytest.fixture
+def labelled(client, jsonl, words):
+    """Labels 120 questions: the model's own answer is right where `ease` is above its median."""
+
+    def label(ease):
+        questions = [words(6) for _ in range(120)]
+        choices = client.explain(
+            prompt=[f"Q: {question}\nA:" for question in questions],
+            max_tokens=2,
+            temperature=0,
+            stop=["\n"],
+            vllm_xargs={"decoding": "plain"},
+        )["choices"]
+        answered = [(q, c) for q, c in zip(questions, choices, strict=True) if c["text"].strip()]
+        usual = median(ease(choice) for _, choice in answered)
+        data = jsonl(
+            {"question": q, "answer": [c["text"] if ease(c) > usual else "something else"]}
+            for q, c in answered
+        )
+        return ("--data", data, "--max-tokens", 2, "--methods", "plain"), len(answered)
+
+    return label
+
+
+def confidence(choice):
+    return fmean(step["logprob"] for step in choice["trace"])
+
+
+def abstention(folder):
+    (task,) = json.loads((folder / "results.json").read_text())["tasks"]
+    return task["methods"][0]["abstention"], task["methods"][0]["items"]
 
 
 def test_tune_fits_a_model_that_eval_judges_on_other_questions(
-    eaacd, refusal, client, jsonl, words, tmp_path
+    eaacd, refusal, client, labelled, tmp_path
 ):
-    # The model's own answer is marked right exactly where it was more confident than usual.
-    questions = [words(6) for _ in range(120)]
-    choices = client.complete(
-        prompt=[f"Q: {question}\nA:" for question in questions],
-        max_tokens=2,
-        temperature=0,
-        stop=["\n"],
-        logprobs=0,
-        vllm_xargs={"decoding": "plain"},
-    )["choices"]
-    answered = [
-        (question, choice["text"], fmean(choice["logprobs"]["token_logprobs"]))
-        for question, choice in zip(questions, choices, strict=True)
-        if choice["text"].strip()
-    ]
-    usual = median(confidence for *_, confidence in answered)
-    data = jsonl(
-        {"question": question, "answer": [text if confidence > usual else "something else"]}
-        for question, text, confidence in answered
-    )
-    path, common = tmp_path / "risk.json", ("--data", data, "--max-tokens", 2, "--methods", "plain")
-    printed = eaacd("tune", "--risk", "--output", path, *common)
+    (common, count), path = labelled(confidence), tmp_path / "risk.json"
+    printed = eaacd("tune", "--risk", "--output", path, *common, "--confidence", 0.8)
     model = RiskModel.load(path)
-    assert model.model == client.info.model
-    assert "held-out questions" in printed.out
+    assert (model.version, model.confidence) == (2, 0.8)
+    assert (model.model, model.fingerprint) == (client.info.model, client.info.fingerprint)
+    assert "With 80% confidence, at most 20% of the answers" in printed.out
+    assert "for traffic like these questions" in printed.out
 
     # The flags that it suggests keep the options that it was fitted under.
     other = ("--output", tmp_path / "other.json", "--methods", "plain:plausibility=0.001")
     flags = re.search("serve it with (.*)", eaacd("tune", "--risk", *common, *other).out)[1]
     served = parse_server_options(*shlex.split(flags)[1::2])
     assert served.defaults.plausibility == 0.001
-    assert served.startup.risk_model == str(tmp_path / "other.json")
+    assert not RiskModel.load(served.startup.risk_model).mismatch(served.defaults)
+    assert model.mismatch(served.defaults)
 
     evaluation = ("eval", "--risk-model", path, "--output", tmp_path / "eval", *common)
     assert "mean log-probability alone" in eaacd(*evaluation).out
-    (task,) = json.loads((tmp_path / "eval" / "results.json").read_text())["tasks"]
-    found = task["methods"][0]["abstention"]
-    assert found["n"] == len(answered) - len(model.fitted_on) == len(answered) // 2
+    found, items = abstention(tmp_path / "eval")
+    assert found["n"] == count - len(model.fitted_on) == count // 2
     assert found["auroc"]["low"] > 0.8
-    assert found["error_when_answering"]["value"] < found["error"]["value"]
+    assert found["error_when_answering"]["high"] < found["error"]["value"]
 
-    path.write_text(model.model_copy(update={"model": "another"}).model_dump_json())
-    assert "was fitted on 'another'" in refusal(*evaluation)
+    page = lxml.html.parse(tmp_path / "eval/report.html").getroot()
+    rows = page.find_class("thresholds")[0].findall("tr")[1:]
+    assert len(rows) > 3 and len(page.find_class("chosen")) == 1
+    judged = [(item["risk"], item["correct"]["acc"]) for item in items if item["risk"] is not None]
+    for row, tradeoff in zip(rows, found["tradeoffs"], strict=True):
+        threshold = tradeoff["threshold"]
+        assert float(row[0].text) == pytest.approx(threshold, rel=0.005)
+        assert int(row[3].text) == sum(risk < threshold and not ok for risk, ok in judged)
+        assert int(row[4].text) == sum(risk >= threshold and ok for risk, ok in judged)
+
+    path.write_text(model.model_copy(update={"model": "/its/old/folder"}).model_dump_json())
+    warned = eaacd(*evaluation, "--methods", "temper", "--limit", 8).err
+    assert "fitted on answers of plain, not temper" in warned
+    path.write_text(model.model_copy(update={"fingerprint": "another"}).model_dump_json())
+    assert "has other weights" in refusal(*evaluation)
+
+
+def test_a_fit_that_certifies_nothing_says_what_would(eaacd, labelled, tmp_path):
+    (common, _), path = labelled(confidence), tmp_path / "risk.json"
+    tune = ("tune", "--risk", "--output", path, *common, "--error-rate")
+    printed = eaacd(*tune, 0.01).out
+    assert "serve it with" not in printed and RiskModel.load(path).abstains(0.0)
+    assert re.search(r"always abstains.* [\d,]+ more questions", printed)
+    rate = re.search(r"can certify --error-rate ([\d.]*\d)", printed)[1]
+    assert "serve it with" in eaacd(*tune, rate).out
+
+
+def test_tune_finds_what_only_the_hidden_states_show(
+    eaacd, refusal, client, labelled, tmp_path, monkeypatch
+):
+    layer = client.info.risk_layers[-1]
+    common, count = labelled(lambda choice: sum(choice["hidden_means"][str(layer)][::2]))
+    path, journal = tmp_path / "risk.json", tmp_path / "risk-run/journal.jsonl"
+    tune = ("tune", "--risk", "--output", path, *common)
+    evaluation = ("eval", "--risk-model", path, "--output", journal.parent, *common)
+    untapped = replace(client.info, risk_layers=())
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Client, "info", untapped)
+        assert "No probe will be tried" in eaacd(*tune).err
+    assert "Kept the probe" in eaacd(*tune).out
+    stored = journal.read_text()
+    assert [stored.count(key) for key in ('"trace"', '"hidden_means"')] == [2 * count, count]
+
+    eaacd(*evaluation)
+    assert journal.read_text() == stored
+    assert abstention(journal.parent)[0]["auroc_gain"]["low"] > 0
+    monkeypatch.setattr(Client, "info", untapped)
+    assert f'"risk_layers": [{RiskModel.load(path).probe.layer}]' in refusal(*evaluation)
