@@ -20,7 +20,7 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(checkpoint):
     """Tiny Qwen1.5-MoE with every method. Prompts over 32 tokens are prefilled in chunks."""
-    config = {"cd_amateur": str(checkpoint("dense"))}
+    config = {"cd_amateur": str(checkpoint("dense")), "risk_layers": [2, 6]}
     with serve(
         checkpoint("qwen"),
         *("--decoding", "eaacd,cad,dola,end,scmoe,cd", "--decoding-config", json.dumps(config)),

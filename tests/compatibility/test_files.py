@@ -29,6 +29,8 @@ COMMANDS = {  # by the folder of their journal and results
     "risk-run": "tune --risk --data open.jsonl --methods plain --max-tokens 2 --error-rate 0.5 "
     "--output risk.json",
 }
+# A new fit has the same weights, and a certified threshold in place of the estimated one.
+CERTIFIED = {"version", "threshold", "coverage", "error_when_answering", "verdict"}
 
 
 def read(path):
@@ -54,14 +56,16 @@ def copy(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("folder", COMMANDS)
 def test_a_journal_replays_whole_to_the_same_results(server, copy, capsys, monkeypatch, folder):
-    # The journal knows the checkpoint by its path, which differs in every test run.
+    # The journal knows the checkpoint by its path, which differs in every test run. It has no
+    # hidden states, which a server that offers them would be asked for.
     with Client(server.url) as client:
-        monkeypatch.setattr(Client, "info", replace(client.info, model="tiny-qwen"))
+        monkeypatch.setattr(Client, "info", replace(client.info, model="tiny-qwen", risk_layers=()))
     run(capsys, *COMMANDS[folder].split(), "--url", server.url)
     journal = Path(folder, "journal.jsonl")
     assert journal.read_bytes() == (RECORDED / journal).read_bytes()  # nothing was asked again
     for name in (f"{folder}/results.json", "tuned.json", "risk.json"):
-        assert_holds(read(name), read(RECORDED / name))
+        refitted = CERTIFIED if folder == "risk-run" else ()
+        assert_holds(read(name), read(RECORDED / name), ignore=refitted)
 
 
 def test_a_new_option_changes_a_journal_key_only_away_from_its_default(server, monkeypatch):
@@ -104,6 +108,18 @@ def test_a_risk_model_opens_whole_and_gives_the_same_risks():
     assert [risks[item["confidence"]] for item in items] == pytest.approx(
         [item["risk"] for item in items]
     )
+
+
+def test_eval_gives_a_risk_model_the_same_figures(server, copy, capsys, monkeypatch):
+    with Client(server.url) as client:
+        monkeypatch.setattr(Client, "info", replace(client.info, model="tiny-qwen"))
+    command = "eval --data open.jsonl --methods plain --max-tokens 2 --risk-model risk.json"
+    run(capsys, *command.split(), "--output", "risk-run", "--url", server.url)
+    new, old = (
+        read(folder / "risk-run/results.json")["tasks"][0]["methods"][0]["abstention"]
+        for folder in (Path(), RECORDED)
+    )
+    assert_holds(new, old)
 
 
 def without_noise(summary):

@@ -34,7 +34,7 @@ def assert_holds(errors, error_rate, confidence):
     """`errors` has the true rate of each fit that got a threshold."""
     assert len(errors) > FITS / 2  # declining everything would pass as well
     broken = sum(error > error_rate for error in errors)
-    print(f"{len(errors)} of {FITS} got a threshold; {broken} broke the rate")
+    print(f"{len(errors)} of {FITS} got a threshold; {broken} broke the rate")  # for docs/risk.md
     assert broken <= binom.ppf(0.99, FITS, 1 - confidence)
 
 
