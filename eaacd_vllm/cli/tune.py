@@ -4,6 +4,7 @@ import argparse
 import json
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from eaacd_vllm.cli import arguments
@@ -36,6 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         help=f"with --risk: how surely that rate must hold (default: {DEFAULT_CONFIDENCE})",
     )
+    add(
+        "--held-out",
+        type=Path,
+        metavar="FILE",
+        help="with --risk: the questions that certify the threshold (default: half of --data)",
+    )
     arguments.add_shared_arguments(parser)
 
 
@@ -46,6 +53,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("--error-rate goes with --risk, and is a share between 0 and 1, like 0.2.")
     if args.confidence is not None and not (args.risk and 0.5 <= args.confidence < 1):
         raise UserError("--confidence goes with --risk, and is from 0.5 to below 1, like 0.9.")
+    if args.held_out and not args.risk:
+        raise UserError("--held-out goes with --risk.")
     specs = split_list(args.methods or [])
     if any(parse_method(spec).endorse for spec in specs):
         raise UserError("endorse runs in a client, so no server file can hold it: use eaacd eval.")
@@ -63,25 +72,28 @@ def run(args: argparse.Namespace) -> None:
 def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace) -> None:
     from eaacd_vllm.cli.measuring import Measurement, conclude
     from eaacd_vllm.evaluation import calibration, tuning
+    from eaacd_vllm.evaluation.data import dataset
     from eaacd_vllm.evaluation.report import display
 
     measurement = Measurement(client, args, _run_folder(args.output))
     data = measurement.load(task, "Tuning uses the normalised text.")
+    # Each way refuses too few questions before the first request.
     if args.risk:
         methods = [parse_method(specs[0] if specs else client.info.defaults["decoding"])]
-    else:
-        methods = parse_methods(specs or tuning.default_grid(client, data))
-    if args.risk:
-        calibration.check(data)
-    tuning.halves(data)  # too few questions are refused before the first request
-    runner = measurement.runner(methods, data)
-    if args.risk:
+        if args.held_out:
+            unshot = replace(task, shots=0)
+            other = dataset.load(unshot, args.held_out, args.limit, args.seed, measurement.warn)
+            parts = calibration.pair(data, other, measurement.warn)
+        else:
+            parts = calibration.split(data)
         if not client.info.risk_layers:
             print(_NO_PROBE, file=sys.stderr)
         targets = args.error_rate or DEFAULT_ERROR_RATE, args.confidence or DEFAULT_CONFIDENCE
-        tuned = calibration.tune(runner, data, methods[0], *targets)
+        tuned = calibration.tune(measurement.runner(methods, *parts), *parts, methods[0], *targets)
     else:
-        tuned = tuning.tune(runner, data, methods)
+        methods = parse_methods(specs or tuning.default_grid(client, data))
+        tuning.halves(data)
+        tuned = tuning.tune(measurement.runner(methods, data), data, methods)
 
     for found in tuned.tasks:
         display.show_task(found)

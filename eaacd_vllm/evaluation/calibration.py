@@ -1,4 +1,4 @@
-"""`eaacd tune --risk`: fit on half of the questions, and certify a threshold on the other half."""
+"""`eaacd tune --risk`: fit on some questions, and certify a threshold on others."""
 
 import math
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ from eaacd_vllm.evaluation.run.contenders import Contender
 from eaacd_vllm.evaluation.run.grading import Outcome
 from eaacd_vllm.evaluation.run.runner import Outcomes, TaskRunner
 from eaacd_vllm.evaluation.tuning import Tuned, halves
+from eaacd_vllm.evaluation.warning import Warn
 from eaacd_vllm.options import parse_options
 from eaacd_vllm.risk import RiskModel
 
@@ -26,25 +27,54 @@ _FEWEST = 4 * regression.FOLDS - 1
 _FAIR_TRIAL = 1000  # questions; with fewer, a fit's failure says little about the task
 
 
-def check(data: Dataset) -> None:
+def check(data: Dataset, fewest: int = _FEWEST) -> None:
     """Refuse what could not be fitted on, whatever the answers."""
     if data.multiple_choice:
         raise UserError("--risk judges generated answers: give it open questions, without choices.")
-    if (count := len(set(data.groups))) < _FEWEST:
+    if (count := len(set(data.groups))) < fewest:
         raise UserError(
-            f"A risk model needs at least {_FEWEST} different questions, not {count}, and "
+            f"A risk model needs at least {fewest} different questions, not {count}, and "
             "hundreds to be of use; those that share a passage count as one."
         )
 
 
+def split(data: Dataset) -> tuple[Dataset, Dataset]:
+    """The questions to fit on, and those to hold out."""
+    check(data)
+    fitting, held_out = (replace(data, sample=half) for half in halves(data))
+    return fitting, held_out
+
+
+def pair(data: Dataset, other: Dataset, warn: Warn) -> tuple[Dataset, Dataset]:
+    """Likewise, with `other` held out. It takes `data`'s examples, so that the prompts agree."""
+    check(data, 2 * regression.FOLDS)
+    if other.multiple_choice or other.task.template != data.task.template:
+        raise UserError("--held-out must have the same kind of questions, and columns, as --data.")
+    offset = len(other.items)
+    seen = [offset + index for index in (*data.sample, *data.shots)]
+    groups = repeats.groups(other.items + data.items, seen + other.sample)
+    known, theirs = set(groups[: len(seen)]), groups[len(seen) :]
+    fresh = [index for index, group in zip(other.sample, theirs, strict=True) if group not in known]
+    if not fresh:
+        raise UserError("Every question of --held-out shares its text or its passage with --data.")
+    if shared := len(other.sample) - len(fresh):
+        warn(f"leaving out {shared} of --held-out: they share a question or passage with --data.")
+    items = other.items + [data.items[index] for index in data.shots]
+    return data, Dataset(data.task, {PUBLISHED: items}, [], [*range(offset, len(items))], fresh)
+
+
 def tune(
-    runner: TaskRunner, data: Dataset, method: Contender, error_rate: float, confidence: float
+    runner: TaskRunner,
+    fitting: Dataset,
+    held_out: Dataset,
+    method: Contender,
+    error_rate: float,
+    confidence: float,
 ) -> Tuned:
     info = runner.client.info
-    fitting, held_out = (replace(data, sample=half) for half in halves(data))
 
-    def ask(half: Dataset) -> Outcomes:
-        return runner.run(half, [method], traced=True, layers=info.risk_layers)
+    def ask(data: Dataset) -> Outcomes:
+        return runner.run(data, [method], traced=True, layers=info.risk_layers)
 
     answers, wrong, groups = _answered(fitting, ask(fitting)[PUBLISHED][method.label])
     hidden = {
@@ -55,7 +85,8 @@ def tune(
     for note in fit.notes:
         print(note)
     fitted = Judged(fit.risks, wrong, groups)
-    parts = repeats.varying_parts(data.items)
+    parts = repeats.varying_parts(fitting.items)
+    digests = set().union(*(fitting.items[index].digests(parts) for index in fitting.sample))
     model = RiskModel(
         version=2,
         model=info.model,
@@ -68,7 +99,7 @@ def tune(
         confidence=confidence,
         threshold=0,
         probe=fit.probe,
-        fitted_on=sorted(set().union(*(data.items[i].digests(parts) for i in fitting.sample))),
+        fitted_on=sorted(digests),
     )
 
     outcomes = ask(held_out)
@@ -80,15 +111,16 @@ def tune(
     if model.threshold and (found := tasks[0].methods[0].abstention):
         verdict = promise(model, found)
     else:
-        verdict = shortfall(guarantee, error_rate, confidence, len(data.sample))
+        questions = len(fitting.sample) + len(held_out.sample)
+        verdict = shortfall(guarantee, error_rate, confidence, questions)
     return Tuned(method, model.model_dump(), verdict, tasks)
 
 
-def _answered(half: Dataset, outcomes: Sequence[Outcome]) -> tuple[list[Outcome], NDArray, NDArray]:
+def _answered(data: Dataset, outcomes: Sequence[Outcome]) -> tuple[list[Outcome], NDArray, NDArray]:
     """Those with a trace, whether each is wrong, and its group. The rest are always declined."""
     kept = [at for at, outcome in enumerate(outcomes) if outcome.trace]
     wrong = np.array([not outcomes[at].correct["acc"] for at in kept], dtype=bool)
-    return [outcomes[at] for at in kept], wrong, np.array(half.groups)[kept]
+    return [outcomes[at] for at in kept], wrong, np.array(data.groups)[kept]
 
 
 def promise(model: RiskModel, found: Abstention) -> str:

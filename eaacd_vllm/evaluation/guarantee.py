@@ -75,8 +75,8 @@ class Guarantee:
 
     def growth_needed(self, error_rate: float) -> float | None:
         """How many times as many questions would have an even chance of certifying this rate."""
-        halves = [half.forecast(self._candidates) for half in (self._fitted, self._fresh)]
-        wrong, answers = np.sum(halves, axis=0)
+        both = [part.forecast(self._candidates) for part in (self._fitted, self._fresh)]
+        wrong, answers = np.sum(both, axis=0)
         worth = np.array([self._fresh.counts(threshold)[1] for threshold in self._candidates])
         rates = wrong / np.maximum(answers, 1)
         for growth in _GROWTHS:

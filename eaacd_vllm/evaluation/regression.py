@@ -102,7 +102,7 @@ def fit(
     if min(right, failed) < FOLDS:
         raise UserError(
             f"A risk model needs at least {FOLDS} right and {FOLDS} wrong answers to fit on, and "
-            f"half of these questions gave {right} and {failed}: use more of them."
+            f"the questions for the fit gave {right} and {failed}: use more of them."
         )
 
     def take(names: Sequence[Feature]) -> Columns:

@@ -10,7 +10,9 @@ import pytest
 
 from eaacd_vllm.client import Client
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation import regression
+from eaacd_vllm.evaluation import calibration, regression
+from eaacd_vllm.evaluation.data import dataset
+from eaacd_vllm.evaluation.data.tasks import TASKS
 from eaacd_vllm.options import parse_server_options
 from eaacd_vllm.risk import RiskModel, features
 
@@ -108,6 +110,25 @@ def test_answers_that_are_all_wrong_are_refused():
         fit(simulate(50, 0)[0], np.ones(50, dtype=bool))
 
 
+def test_a_held_out_file_shares_the_examples_and_nothing_else(jsonl):
+    def load(numbers, shots=0, **more):
+        rows = [
+            {"question": f"q{n}", "passage": f"p{n // 2}", "answer": "a"} | more for n in numbers
+        ]
+        return dataset.load(replace(TASKS["custom"], shots=shots), jsonl(rows))
+
+    data, warnings = load(range(41), shots=2), []
+    fitting, held_out = calibration.pair(data, load(range(39, 50)), warnings.append)
+    assert fitting is data and "leaving out 3" in warnings[0]
+    asked = [held_out.items[index] for index in held_out.sample]
+    assert {item.question for item in asked} == {f"q{n}" for n in range(42, 50)}
+    assert held_out.prompt(asked[0]) == data.prompt(asked[0])
+    with pytest.raises(UserError, match="Every question"):
+        calibration.pair(data, load(range(5)), pytest.fail)
+    with pytest.raises(UserError, match="same kind"):
+        calibration.pair(data, load(range(50, 60), passage=""), pytest.fail)
+
+
 @pytest.fixture
 def labelled(client, jsonl, words):
     """Labels 120 questions: the model's own answer is right where `ease` is above its median."""
@@ -122,18 +143,24 @@ def labelled(client, jsonl, words):
             vllm_xargs={"decoding": "plain"},
         )["choices"]
         answered = [(q, c) for q, c in zip(questions, choices, strict=True) if c["text"].strip()]
-        usual = median(ease(choice) for _, choice in answered)
+        eases = ease([choice for _, choice in answered])
         data = jsonl(
-            {"question": q, "answer": [c["text"] if ease(c) > usual else "something else"]}
-            for q, c in answered
+            {"question": q, "answer": [c["text"] if e > median(eases) else "something else"]}
+            for (q, c), e in zip(answered, eases, strict=True)
         )
         return ("--data", data, "--max-tokens", 2, "--methods", "plain"), len(answered)
 
     return label
 
 
-def confidence(choice):
-    return fmean(step["logprob"] for step in choice["trace"])
+def confidence(choices):
+    return [fmean(step["logprob"] for step in choice["trace"]) for choice in choices]
+
+
+def main_direction(choices):
+    states = np.array([choice["hidden_means"]["2"] for choice in choices])
+    scores = np.linalg.svd(states - states.mean(0))[0][:, 0]
+    return scores * np.sign(scores[0])
 
 
 def abstention(folder):
@@ -184,12 +211,17 @@ def test_tune_fits_a_model_that_eval_judges_on_other_questions(
     assert "has other weights" in refusal(*evaluation)
 
 
-def test_a_fit_that_certifies_nothing_says_what_would(eaacd, labelled, tmp_path):
-    (common, _), path = labelled(confidence), tmp_path / "risk.json"
-    tune = ("tune", "--risk", "--output", path, *common, "--error-rate")
+def test_a_held_out_file_that_certifies_nothing_says_what_would(eaacd, labelled, tmp_path):
+    (common, count), path = labelled(confidence), tmp_path / "risk.json"
+    rows, other = common[1].read_text().splitlines(keepends=True), tmp_path / "other.jsonl"
+    common[1].write_text("".join(rows[:30]))
+    other.write_text("".join(rows[30:]))
+    tune = ("tune", "--risk", "--output", path, *common, "--held-out", other, "--error-rate")
     printed = eaacd(*tune, 0.01).out
     assert "serve it with" not in printed and RiskModel.load(path).abstains(0.0)
     assert re.search(r"always abstains.* [\d,]+ more questions", printed)
+    assert len(RiskModel.load(path).fitted_on) == 30
+    assert abstention(tmp_path / "risk-run")[0]["n"] == count - 30
     rate = re.search(r"can certify --error-rate ([\d.]*\d)", printed)[1]
     assert "serve it with" in eaacd(*tune, rate).out
 
@@ -197,8 +229,7 @@ def test_a_fit_that_certifies_nothing_says_what_would(eaacd, labelled, tmp_path)
 def test_tune_finds_what_only_the_hidden_states_show(
     eaacd, refusal, client, labelled, tmp_path, monkeypatch
 ):
-    layer = client.info.risk_layers[-1]
-    common, count = labelled(lambda choice: sum(choice["hidden_means"][str(layer)][::2]))
+    common, count = labelled(main_direction)
     path, journal = tmp_path / "risk.json", tmp_path / "risk-run/journal.jsonl"
     tune = ("tune", "--risk", "--output", path, *common)
     evaluation = ("eval", "--risk-model", path, "--output", journal.parent, *common)

@@ -64,6 +64,7 @@ def test_repeats_of_a_question_stay_in_one_half(jsonl):
         (["--confidence", 0.9], "--confidence goes with --risk"),
         (["--risk", "--confidence", 90], "from 0.5 to below 1"),
         (["--risk", "--confidence", "nan"], "from 0.5 to below 1"),
+        (["--held-out", "other.csv"], "--held-out goes with --risk"),
         (["--risk", "--methods", "plain,eaacd"], "only one"),
         (["--risk"], "give it open questions"),
     ],
