@@ -81,14 +81,13 @@ class Admission:
         options = self.server.for_request(xargs)
         if not options.declaration.passage:
             return options, []
-        marks = {"tag": options.passage_tag, "spans": options.passage_tokens}
-        if passage := passages.mark(prompt, self.tokenizer, passage=options.passage, **marks):
+        text, tag, spans = (getattr(options, key) for key in MARKS)
+        if passage := passages.mark(prompt, self.tokenizer, passage=text, tag=tag, spans=spans):
             return options, passage
         if "decoding" in (xargs or {}):
-            cause = f"the prompt has no <{options.passage_tag}>" if options.passage_tag else None
+            cause = f"the prompt has no <{tag}>" if tag else f"set one of {', '.join(MARKS)}"
             raise UserError(
-                f"decoding={options.decoding} needs a passage, and nothing is marked: "
-                f"{cause or 'set one of ' + ', '.join(MARKS)}."
+                f"decoding={options.decoding} needs a passage, and nothing is marked: {cause}."
             )
         return self.server.for_request({**(xargs or {}), "decoding": PLAIN}), []
 

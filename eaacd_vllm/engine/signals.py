@@ -69,7 +69,7 @@ class Signaller:
     def collect(self, logits: Tensor, sampled: Tensor) -> dict[int, Tensor]:
         """By request of the batch. The copy to the host is queued ahead of that of the `sampled`
         tokens [requests], so its result is valid by the time that they are."""
-        found = {}
+        found: dict[int, Tensor] = {}
         while self._watched:
             rows, (tokens, requests, _, order), plain, experts = self._watched.pop()
             chosen = sampled.index_select(0, requests)
