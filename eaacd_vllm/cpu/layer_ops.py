@@ -7,6 +7,8 @@ from eaacd_kernels import fp8
 from eaacd_kernels.dense import dense_attention
 from eaacd_vllm.cpu.registry import op, spans
 
+_FEW_TOKENS = 4  # new in a request; up to here, reading the cache for each beats copying it once
+
 
 def _typed(cache: Tensor, kv_dtype: str) -> Tensor:
     """vLLM keeps an FP8 cache as bytes."""
@@ -94,10 +96,16 @@ def cpu_attention_with_kv_cache(
     if key_cache.dtype == torch.bfloat16:
         from eaacd_vllm.cpu.decode_attention import decode_attention  # Numba is slow to import
 
-        if decoding := [(row, a, *keys) for row, a, b, *keys in requests if b - a == 1]:
+        decoding = [
+            (row, token, max(0, stop - window) if window > 0 else 0, stop)
+            for row, start, end, _, length in requests
+            if end - start <= _FEW_TOKENS
+            for token, stop in enumerate(range(length - (end - start) + 1, length + 1), start)
+        ]
+        if decoding:
             paged = key_cache, value_cache, block_table
             out.copy_(decode_attention(query, *paged, decoding, scale, sinks))
-        requests = [request for request in requests if request[2] - request[1] != 1]
+        requests = [request for request in requests if request[2] - request[1] > _FEW_TOKENS]
 
     block_size = key_cache.shape[2]
     for row, start, end, first_key, length in requests:

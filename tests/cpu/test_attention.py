@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from eaacd_kernels.masked_attention import masked_attention_torch
+from eaacd_kernels.paged import PagedKV
+from eaacd_vllm.cpu.decode_attention import shadow_attention
 from eaacd_vllm.cpu.layer_ops import cpu_attention_with_kv_cache
 
 SCALE = 0.4
@@ -58,3 +61,18 @@ def test_attention(
         *(None, window, table, 0, torch.empty(0), sinks, None, 1, 1, "auto"),
     )
     torch.testing.assert_close(out.double(), torch.cat(exact), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(("window", "sinks"), [(10**6, None), (1, None), (21, SINKS)])
+@pytest.mark.parametrize("hidden_share", [None, 0.5, 1])
+def test_the_shadow_matches_its_twin(window, sinks, hidden_share):
+    torch.manual_seed(0)
+    keys, values = torch.randn(2, 24, 2, 5, 20).bfloat16()
+    cache = PagedKV(keys, values, torch.randperm(24).int().view(2, 12), SCALE, window, sinks)
+    query, key, value = torch.randn(4, 10, 20).bfloat16().split([6, 2, 2], 1)
+    rows = torch.tensor([1, 0, 0, 1]), torch.tensor([59, 0, 17, 30])
+    mask = hidden_share and torch.rand(4, 64) < hidden_share
+    ours, twins = torch.empty(2, *query.shape, dtype=query.dtype)
+    shadow_attention(query, key, value, cache, *rows, mask, ours)
+    masked_attention_torch(query, key, value, cache, *rows, mask, twins)
+    torch.testing.assert_close(ours, twins, atol=2e-2, rtol=2e-2)
