@@ -1,4 +1,4 @@
-"""EAACD without a server.
+"""EAACD and context-aware decoding without a server.
 
 python examples/offline.py ibm-granite/granite-3.1-1b-a400m-instruct
 """
@@ -11,10 +11,15 @@ import eaacd_vllm
 
 if __name__ == "__main__":  # vLLM's engine process imports this file again
     eaacd_vllm.register()
-    llm = LLM(sys.argv[1], decoding="eaacd", decoding_config={"eaacd_beta": 3.0})
+    llm = LLM(sys.argv[1], decoding="eaacd,cad", decoding_config={"eaacd_beta": 3.0})
 
     prompt = "The longest river that flows entirely within the borders of Spain is the"
-    for method in ("plain", "eaacd"):
-        params = SamplingParams(temperature=0, max_tokens=12, extra_args={"decoding": method})
-        (result,) = llm.generate(prompt, params, use_tqdm=False)
-        print(f"{method}: {result.outputs[0].text!r}")
+    passage = "The Ebro flows 930 km through Spain alone."
+    for text, options in [
+        (prompt, {"decoding": "plain"}),
+        (prompt, {"decoding": "eaacd"}),
+        (f"{passage} {prompt}", {"decoding": "cad", "passage": passage}),
+    ]:
+        params = SamplingParams(temperature=0, max_tokens=12, extra_args=options)
+        (result,) = llm.generate(text, params, use_tqdm=False)
+        print(f"{options['decoding']}: {result.outputs[0].text!r}")

@@ -1,21 +1,23 @@
 """examples/lm_eval.sh is run by tests/evaluation."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 from tests.support.command import run
-from tests.support.server import environment
+from tests.support.server import environment, serve
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+LABELS = ("plain", "eaacd", "cad", "message", "tool")
 
 
 def answers(example, argument):
     command = [sys.executable, EXAMPLES / example, argument]
     output = subprocess.check_output(command, env=environment(), text=True, timeout=600)
     lines = (line.partition(": ") for line in output.split("\n"))
-    return {method: text for method, _, text in lines if method in ("plain", "eaacd")}
+    return {method: text for method, _, text in lines if method in LABELS}
 
 
 def test_openai_client(server):
@@ -30,6 +32,30 @@ def test_offline_engine_answers_as_the_server_does(server):
         (choice,) = server.complete(prompt, {"decoding": method}, max_tokens=12, ignore_eos=False)
         assert printed[method] == repr(choice["text"])
     assert printed["plain"] != printed["eaacd"]
+    passage = "The Ebro flows 930 km through Spain alone."
+    marked, plain = (
+        server.complete(f"{passage} {prompt}", xargs, max_tokens=12, ignore_eos=False)[0]["text"]
+        for xargs in ({"decoding": "cad", "passage": passage}, {"decoding": "plain"})
+    )
+    assert printed["cad"] == repr(marked) != repr(plain)
+
+
+def test_retrieval_with_a_tool(checkpoint):
+    tools = ("--enable-auto-tool-choice", "--tool-call-parser", "granite")
+    compact = (
+        "--structured-outputs-config",
+        '{"backend": "xgrammar", "disable_any_whitespace": true}',
+    )
+    flags = ("--decoding", "cad", "--kv-cache-memory-bytes", 2**24, *tools, *compact)
+    with serve(checkpoint("granite"), *flags, env={"OMP_NUM_THREADS": "1"}) as server:
+        assert answers("retrieval.py", server.url).keys() == {"message", "tool"}
+        assert server.metric("eaacd_requests_total", method="cad") == 2
+
+
+def test_the_retrieval_page_shows_the_example():
+    page = (EXAMPLES.parent / "docs/retrieval.md").read_text()
+    code = "\n".join(re.findall("```python\n(.*?)```", page, re.DOTALL))
+    assert code == (EXAMPLES / "retrieval.py").read_text().partition('"""\n\n')[2]
 
 
 def test_the_sample_questions(server, capsys, tmp_path):
