@@ -223,8 +223,9 @@ class RiskModel(BaseModel):
         if name != options.decoding:
             return f"The risk model was fitted on answers of {name}, not {options.decoding}."
         # Version 1 knows only the options in the method's label, such as eaacd:beta=2.
-        labelled = {key: value for key, _, value in (text.partition("=") for text in settings)}
-        fitted = self.options or ({"plausibility": 0} if name == PLAIN else {}) | labelled
+        labelled = {"plausibility": "0"} if name == PLAIN else {}
+        labelled |= {key: value for key, _, value in (text.partition("=") for text in settings)}
+        fitted: Mapping[str, Any] = self.options or labelled
         for key, value in shaping_options(options).items():
             expected = fitted.get(key, fitted.get(key.removeprefix(f"{name}_"), value))
             if not _same(expected, value):

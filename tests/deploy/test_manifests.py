@@ -63,6 +63,9 @@ def test_the_monitoring_files_point_at_the_services(services):
 
     (job,) = read("prometheus.yaml")["scrape_configs"]
     assert job["static_configs"] == [{"targets": [address("server")]}]
+    mounted = {Path(volume["target"]) for volume in services["prometheus"]["volumes"]}
+    (rules,) = read("prometheus.yaml")["rule_files"]
+    assert Path("/etc/prometheus", rules) in mounted
     (source,) = read("grafana/datasources.yaml")["datasources"]
     assert source["url"] == f"http://{address('prometheus')}"
     (provider,) = read("grafana/providers.yaml")["providers"]
