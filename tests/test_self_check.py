@@ -85,9 +85,9 @@ def test_a_family_without_its_scale(checkpoint, monkeypatch, model, family, scal
 def test_a_router_that_is_not_the_models(checkpoint, monkeypatch):
     from eaacd_vllm.models.final_layer import FinalLayer
 
-    def with_the_first_router(self, model, *args, build=FinalLayer.__init__):
-        build(self, model, *args)
-        self.gate = model.model.layers[0].mlp.gate
+    def with_the_first_router(self, parts, *args, build=FinalLayer.__init__):
+        build(self, parts, *args)
+        self.gate = parts.text.model.layers[0].mlp.gate
 
     monkeypatch.setattr(FinalLayer, "__init__", with_the_first_router)
     with pytest.raises(UserError, match="'experts' failed"):

@@ -39,7 +39,6 @@ def load(model):
         ({"enable_lora": True}, "LoRA; remove --enable-lora"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism; remove --pipeline-parallel-size"),
         ({"data_parallel_size": 2}, "data parallelism"),
-        ({"enable_expert_parallel": True}, "expert parallelism"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"enable_sleep_mode": True}, "sleep mode"),
         ({"decode_context_parallel_size": 2}, "context parallelism"),
@@ -66,8 +65,34 @@ def test_the_command_refuses_a_dense_model_in_one_line(checkpoint):
     run = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=300)
     output = run.stdout + run.stderr
     assert run.returncode == 1
-    assert "does not support LlamaForCausalLM" in output and "Qwen1.5-MoE, Qwen3-MoE" in output
+    assert "is dense; give --decoding any of temper, cad, cd, dola, end." in output
     assert "Traceback" not in output and "Loading" not in output
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "decoding", "message"),
+    [
+        ("dense", {}, "dola,scmoe", "scmoe needs a mixture of experts"),
+        ("lfm2", {}, "dola,eaacd", """recurrent layers; pass .*'{"eaacd_shadow": "none"}'"""),
+        (
+            "lfm2",
+            {},
+            "cad",
+            "recurrent layers; give --decoding any of temper, eaacd, cd, dola, end",
+        ),
+        ("lfm2", {}, "scmoe", "scmoe needs attention that we can read"),
+        ("dense", {"attn_logit_softcapping": 50.0}, "cad", "caps its attention scores"),
+        ("dense", {"attention_chunk_size": 512}, "cad", "attends in chunks"),
+    ],
+)
+def test_methods_that_need_what_the_model_lacks(checkpoint, name, changes, decoding, message):
+    with pytest.raises(UserError, match=message):
+        configure(checkpoint(name), decoding, hf_overrides=changes)
+
+
+def test_latent_attention_in_float16(checkpoint):
+    with pytest.raises(UserError, match="latent attention in float16; pass --dtype bfloat16"):
+        configure(checkpoint("deepseek-v3"), dtype="float16")
 
 
 def test_the_rust_front_end(checkpoint, monkeypatch):

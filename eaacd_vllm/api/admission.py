@@ -14,7 +14,7 @@ from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.messages import Admitted, risk_model
 from eaacd_vllm.methods import offered_methods
-from eaacd_vllm.models import checkpoint_name, model_shape
+from eaacd_vllm.models import checkpoint_name, model_shape, needs
 from eaacd_vllm.models.identity import fingerprint
 from eaacd_vllm.options import MARKS, METHOD_NAMES, Options, ServerOptions
 
@@ -44,7 +44,9 @@ class Admission:
         """Raises `UserError` if the server's options do not suit this model."""
         self.server, self.model_config, self.tokenizer = server, config.model_config, tokenizer
         self.model = checkpoint_name(config.model_config)
-        self.methods = offered_methods(model_shape(config.model_config), server)
+        self.shape = model_shape(config.model_config)
+        needs.check_offers(server, self.shape, self.model)
+        self.methods = offered_methods(self.shape, server)
         self.risk_model = risk_model(config.additional_config)
         self._check_risk_model()
         self._check(server.for_request(None))
@@ -111,6 +113,7 @@ class Admission:
 
     def _check(self, options: Options) -> None:
         self.methods[options.decoding].check(options)
+        needs.check_shadow(options, self.shape)
         if options.risk != "off" and (
             cause := self.risk_model and self.risk_model.mismatch(options)
         ):

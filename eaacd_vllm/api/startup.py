@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
@@ -10,7 +11,6 @@ from vllm.platforms import current_platform
 from eaacd_vllm.api.frontend import new_admission
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.messages import with_server_options
-from eaacd_vllm.models import FAMILIES
 from eaacd_vllm.models.amateur import check_amateur
 from eaacd_vllm.options import ServerOptions
 
@@ -26,7 +26,6 @@ _UNSUPPORTED_ARGUMENTS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "data_parallel_size": (lambda size: size > 1, "data parallelism (run replicas instead)"),
     "decode_context_parallel_size": (lambda size: size > 1, "context parallelism"),
     "prefill_context_parallel_size": (lambda size: size > 1, "context parallelism"),
-    "enable_expert_parallel": (bool, "expert parallelism"),
     "enable_eplb": (bool, "expert load balancing"),
     "enable_dbo": (bool, "dual-batch overlap"),
     "enable_batch_sharded_sampling": (bool, "batch-sharded sampling"),
@@ -66,10 +65,10 @@ def configure(args: Any, server: ServerOptions, create: Callable[[], VllmConfig]
 def _problems(config: VllmConfig) -> Iterator[str]:
     """What only the finished configuration shows."""
     model = config.model_config
-    architecture = model.architectures[0]
-    if architecture not in FAMILIES:
-        names = ", ".join(family.name for family in FAMILIES.values())
-        yield f"{architecture}; serve one of these mixture-of-experts families: {names}"
+    if model.is_deepseek_mla and model.dtype == torch.float16:  # vLLM rescales its residuals
+        yield "latent attention in float16; pass --dtype bfloat16"
+    if model.is_encoder_decoder:
+        yield f"encoder-decoder models; serve {model.model} without --decoding"
     if model.runner_type != "generate":
         yield "pooling; pass --runner generate"
     if model.head_dtype != model.dtype:

@@ -42,7 +42,13 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        from eaacd_vllm.cpu import layer_ops, moe_ops, runner_ops, sampler_ops  # noqa: F401
+        from eaacd_vllm.cpu import (  # noqa: F401
+            conv_ops,
+            layer_ops,
+            moe_ops,
+            runner_ops,
+            sampler_ops,
+        )
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -89,7 +95,9 @@ class TorchCpuPlatform(CpuPlatform):
         from vllm.v1.sample.ops import topk_topp_sampler
 
         from eaacd_vllm.cpu.matmul import prepare_linear
+        from eaacd_vllm.cpu.moe_ops import honour_expert_maps
 
+        honour_expert_maps()
         for module in (utils, vocab_parallel_embedding):
             module.dispatch_cpu_unquantized_gemm = prepare_linear
 

@@ -25,6 +25,7 @@ from eaacd_vllm.messages import risk_model
 from eaacd_vllm.methods import offered_methods
 from eaacd_vllm.methods.base import Contrast, Method, plausible
 from eaacd_vllm.models import model_shape
+from eaacd_vllm.models.parts import rms_gains
 from eaacd_vllm.options import ServerOptions
 
 Constrain = Callable[[Tensor, Sequence[int]], Tensor | None]  # see `sampling.Constraints.apply`
@@ -44,10 +45,13 @@ class Decoder:
         self.signaller = Signaller(residuals)
         self.reach = None
         if any(type(method).skip is not Method.skip for method in self.methods.values()):
-            self.reach = self.model.head.reach(self.model.module.model.norm.weight)
+            gains = rms_gains(self.model.parts.final_norm)  # no other norm gives the bound
+            self.reach = None if gains is None else self.model.head.reach(gains)
 
         # A call's memory grows with its rows; a second shadow pass costs more than a wider one.
         self.max_rows = min(128 if runner.max_num_reqs <= 128 else 256, runner.max_num_tokens)
+        if self.model.uses_experts:
+            self.max_rows = min(self.max_rows, self.model.final_layer.max_rows)
         self.max_requests = runner.max_num_reqs
         self.jobs = Jobs(self.model, self.methods, server, self.max_rows)
         self.graphs = Graphs(self.device, self.max_rows)

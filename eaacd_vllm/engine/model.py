@@ -7,16 +7,19 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context, set_forward_context
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.engine.passages import Passages
 from eaacd_vllm.engine.passes.kv import check_attention
 from eaacd_vllm.engine.stock import Runner
-from eaacd_vllm.engine.taps import Reached, SidePass, Taps, attention_layers
+from eaacd_vllm.engine.taps import FINAL, AttentionLayer, Reached, SidePass, Taps, attention_layers
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods.base import Experts
-from eaacd_vllm.models import FAMILIES
+from eaacd_vllm.models import family_of, model_shape
 from eaacd_vllm.models.final_layer import FinalLayer, lm_head
+from eaacd_vllm.models.parts import Parts
 
 # These compile KV writes or quantisation into attention, where a side pass cannot divert them.
 _ATTENTION_FUSIONS = (
@@ -36,20 +39,23 @@ class TappedModel:
         self.config = runner.vllm_config
         self.module = runner.get_model()
         self.max_tokens = runner.max_num_tokens
-        self.attention = attention_layers(self.module)
-        for layer in self.attention:
-            check_attention(layer)
+        self.parts = parts = Parts(self.module, family_of(self.config.model_config))
+        self.head = lm_head(parts.text)
+        self.attention = []  # stays empty unless a method reads it, and can
+        wanted = any(d.attention or d.shadow or d.has_weak_model for d in declared)
+        if wanted and not model_shape(self.config.model_config).opaque:
+            self.attention = _readable_attention(self.module)
 
-        self.family = FAMILIES[self.config.model_config.architectures[0]]
-        self.head = lm_head(self.module)
+        norms = {layer: parts.input_norm(layer) for layer in residual_layers}
         self.uses_experts = any(d.experts for d in declared)
         if self.uses_experts:
-            self.final_layer = FinalLayer(self.module, self.family, self.max_tokens)
+            self.final_layer = FinalLayer(parts, self.max_tokens)
             self.head.factor  # noqa: B018  Built now, while vLLM is still counting memory.
+            norms[FINAL] = parts.block_norm
         if any(d.passage for d in declared):
             self.passages = Passages(runner.max_num_reqs, runner.max_model_len, runner.device)
         query = any(d.attention for d in declared)
-        self.taps = Taps(self.module, residual_layers, query, self.max_tokens)
+        self.taps = Taps(norms, self.attention, query, self.max_tokens, self.head.weight)
 
         passes = self.config.compilation_config.pass_config
         self.can_run_compiled = not any(getattr(passes, name) for name in _ATTENTION_FUSIONS)
@@ -77,6 +83,22 @@ class TappedModel:
         except Reached as reached:
             return reached.args[0]
         raise skipped_taps()
+
+
+def _readable_attention(module: nn.Module) -> list[AttentionLayer]:
+    """The self-check's short prompts could miss what another kind of layer does to a long one."""
+    for layer in module.modules():
+        known = type(layer) in (Attention, MLAAttention)
+        shares_keys = getattr(layer, "kv_sharing_target_layer_name", None)
+        if isinstance(layer, AttentionLayerBase) and (shares_keys or not known):
+            raise UserError(
+                f"--decoding cannot read this model's {type(layer).__name__}; "
+                "offer only methods with no shadow and no second model."
+            )
+    layers = attention_layers(module)
+    for layer in layers:
+        check_attention(layer)
+    return layers
 
 
 def skipped_taps() -> UserError:

@@ -10,6 +10,7 @@ from typing import Any
 from vllm.sampling_params import SamplingParams
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.kv_cache_interface import MambaSpec
 
 from eaacd_vllm.engine.stock import Runner
 
@@ -60,12 +61,19 @@ def steps(worker: Any, runner: Runner, seed: int) -> Iterator[Any]:
     runner.kv_connector.set_disabled(False)
 
 
+def _is_recurrent(group: Any) -> bool:
+    return any(isinstance(spec, MambaSpec) for spec in group.kv_cache_specs.values())
+
+
 def _requests(runner: Runner, seed: int = 0) -> dict[str, NewRequestData]:
     """The same on every rank. Blocks are dealt in falling order, so that a table matters."""
-    pages = [group.block_size for group in runner.kv_cache_config.kv_cache_groups]
+    groups = runner.kv_cache_config.kv_cache_groups
+    pages = [group.block_size for group in groups]
+    # A recurrent state's one page may span the whole context.
+    paged = [group.block_size for group in groups if not _is_recurrent(group)]
     free = list(range(1, min(runner.kv_cache_config.num_blocks, 1024)))
     vocab = min(_COMMON_TOKENS, runner.vllm_config.model_config.get_vocab_size())
-    wanted = [2 * max(pages) + 2 * _TAIL, 4 * _TAIL]
+    wanted = [2 * max(paged, default=_TAIL) + 2 * _TAIL, 4 * _TAIL]
     requests, noise = {}, random.Random(seed)
     for index, length in enumerate(wanted[: min(runner.max_num_reqs, runner.max_num_tokens)]):
         room = len(free) // len(pages) * min(pages)

@@ -63,7 +63,7 @@ class EngineRows:
         return cast(WeakModel, self.weak).logits(self.tokens)
 
     def attention(self) -> tuple[Tensor, int]:
-        self._require("attention", self.declared.attention)
+        self._require("attention", self.declared.attention and self.batch.model.attention)
         model = self.batch.model
         cache = self.batch.caches.of(model.attention[-1])
         query = cache_query(model.attention[-1], model.taps.query.index_select(0, self.tokens))

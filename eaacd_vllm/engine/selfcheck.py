@@ -40,6 +40,10 @@ class Step(NamedTuple):
         spans = [span._replace(request=request or span.request) for span in self.spans]
         return [span.row(at) for span in spans for at in span.positions][:_ROWS]
 
+    def last_states(self) -> Tensor:
+        """By token: what the main pass gave the last experts, or else the LM head."""
+        return self.decoder.model.taps.streams.get(FINAL, self.batch.hidden)
+
     def jobs(self) -> Iterator[Job]:
         """One of each kind."""
         for request in every_call(self.decoder):
@@ -51,12 +55,14 @@ Pairs = Iterator[tuple[Tensor, Tensor]]  # ours, and what it should equal: each 
 
 def _shadow(step: Step) -> Pairs:
     model, batch = step.decoder.model, step.batch
+    if not model.attention:
+        return
     tokens, requests, positions = upload([row.place for row in step.rows()], step.decoder.device)
     length = max(span.positions.stop for span in step.spans)
     mask = tokens.new_zeros((len(tokens), length), dtype=torch.bool)
     side = QueryShadow(batch.caches, requests, positions, mask)
-    residual = model.final_residual(side, batch.input_ids[tokens], positions)
-    yield residual, model.taps.streams[FINAL][tokens]
+    run = model.final_residual if model.uses_experts else model.final_hidden
+    yield run(side, batch.input_ids[tokens], positions), step.last_states()[tokens]
 
 
 def _experts(step: Step) -> Pairs:
@@ -81,7 +87,7 @@ def _ranks(step: Step) -> Pairs:
     if get_tensor_model_parallel_world_size() == 1:
         return
     # Logits alone would prove little: ranks gather them, even from states that differ.
-    found = [step.decoder.model.taps.streams[FINAL][[row.token for row in step.rows()]]]
+    found = [step.last_states()[[row.token for row in step.rows()]]]
     for job in step.jobs():
         leaves = tree_leaves(step.decoder.graphs.run(job))
         found += [leaf[: len(job.columns)].clone() for leaf in leaves if leaf is not None]
@@ -149,7 +155,7 @@ def measure(worker: Any, seed: int = 0) -> Iterator[tuple[Check, float]]:
 def _check_plumbing(runner: Runner, decoder: Decoder) -> None:
     """That we can read the KV cache, and that a batch too large for a graph writes the taps."""
     model = decoder.model
-    for layer in (model.attention[0], model.attention[-1]):
+    for layer in model.attention[:1] + model.attention[-1:]:
         check_layout(layer)
     largest_graph = runner.vllm_config.compilation_config.max_cudagraph_capture_size or 1
     model.taps.poison()

@@ -5,7 +5,7 @@ where vLLM keeps attention metadata: the taps then leave the buffers alone, and 
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -108,23 +108,27 @@ class Taps:
     """Install before the first forward pass: a compiled model never looks at its hooks again."""
 
     def __init__(
-        self, model: Any, residual_layers: Iterable[int], query: bool, max_tokens: int
+        self,
+        norms: Mapping[int, nn.Module],
+        attention: Sequence[AttentionLayer],
+        query: bool,
+        max_tokens: int,
+        like: Tensor,
     ) -> None:
-        layers, like = model.model.layers, model.model.norm.weight
-        norms = {layer: layers[layer].input_layernorm for layer in residual_layers}
-        norms[FINAL] = layers[-1].post_attention_layernorm
-        self.streams = {stream: like.new_zeros(max_tokens, len(like)) for stream in norms}
+        """Taps the stream that enters each of `norms`. `like` is [..., D], on their device."""
+        self.streams = {stream: like.new_zeros(max_tokens, like.shape[-1]) for stream in norms}
         _streams.clear()
         _streams.update(self.streams)
         for stream, norm in norms.items():
             norm.register_forward_hook(_ResidualHook(stream))
 
-        *others, last = attention_layers(model)
-        self.query = like.new_zeros(max_tokens * query, last.num_heads, _query_size(last))
-        self._buffers = [*self.streams.values(), *([self.query] if query else [])]
-        divert_attention(last, self.query if query else None)
-        for layer in others:
-            divert_attention(layer)
+        self._buffers = [*self.streams.values()]
+        for layer in attention:
+            tapped = query and layer is attention[-1]
+            if tapped:
+                self.query = like.new_zeros(max_tokens, layer.num_heads, _query_size(layer))
+                self._buffers.append(self.query)
+            divert_attention(layer, self.query if tapped else None)
 
     def poison(self) -> None:
         for buffer in self._buffers:

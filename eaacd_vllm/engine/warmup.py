@@ -58,7 +58,8 @@ def every_call(decoder: Decoder) -> list[Request]:
         for update in [{"decoding": name, "plausibility": 0.1}]
         for options in method.variants()
     )
-    return list({request.call: request for request in requests}.values())
+    possible = (r for r in requests if decoder.model.attention or r.call.shadow == "none")
+    return list({request.call: request for request in possible}.values())
 
 
 def _batch(runner: Runner, decoder: Decoder, caches: Caches) -> Batch:

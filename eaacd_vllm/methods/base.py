@@ -20,11 +20,13 @@ class Shape:
     experts: int
     top_k: int
     tied_embeddings: bool
+    multimodal: bool = False
+    opaque: str | None = None  # why its attention cannot be read: "uses ALiBi"
 
 
 class Experts(NamedTuple):
     hidden: Tensor  # [R, K, D], float32: the final hidden state had each expert been routed alone
-    gates: Tensor  # [R, K]: the router's softmax over all experts
+    gates: Tensor  # [R, K]: the router's scores over all experts, which sum to 1
     routed: Tensor  # [R, K]: whether the router chose the expert
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -15,29 +16,35 @@ if TYPE_CHECKING:
 class Family:
     """Where a family's decoder layer differs from the usual one in vLLM."""
 
-    name: str
-    block: str = "mlp"  # the decoder layer's MoE block
-    gate: str = "gate"  # the block's layer that gives the router's logits
+    gate: str = "gate"  # the MoE block's layer that gives the router's logits
     residual_scale: str | None = None  # the decoder layer's factor on the block's output: ρ
     output_scale: str | None = None  # the block's factor on its routed experts' output
+    input_norm: str = "input_layernorm"
+    block_norm: str = "post_attention_layernorm"
+    final_norm: str = "norm"
 
 
+_LFM2 = Family(input_norm="operator_norm", block_norm="ffn_norm", final_norm="embedding_norm")
+# Any other architecture is taken for a usual one, which the self-check then has to confirm.
 FAMILIES = {
-    "Qwen2MoeForCausalLM": Family("Qwen1.5-MoE"),
-    "Qwen3MoeForCausalLM": Family("Qwen3-MoE"),
-    "LlamaMoEForCausalLM": Family("LLaMA-MoE", output_scale="score_scale"),
-    "GraniteMoeForCausalLM": Family(
-        "Granite MoE", "block_sparse_moe", residual_scale="residual_multiplier"
-    ),
-    "MixtralForCausalLM": Family("Mixtral", "block_sparse_moe"),
-    "OlmoeForCausalLM": Family("OLMoE"),
-    "DeepseekForCausalLM": Family("DeepSeek-MoE"),
-    "DeepseekV2ForCausalLM": Family("DeepSeek-V2"),
-    "DeepseekV3ForCausalLM": Family("DeepSeek-V3, Kimi-K2"),
-    "Glm4MoeForCausalLM": Family("GLM-4.5 to 4.7"),
-    "MiniMaxM2ForCausalLM": Family("MiniMax-M2", "block_sparse_moe"),
-    "GptOssForCausalLM": Family("gpt-oss", gate="router"),
+    "LlamaMoEForCausalLM": Family(output_scale="score_scale"),
+    "GraniteMoeForCausalLM": Family(residual_scale="residual_multiplier"),
+    "GptOssForCausalLM": Family(gate="router"),
+    "Lfm2ForCausalLM": _LFM2,
+    "Lfm2MoeForCausalLM": _LFM2,
 }
+# Settings that change attention in a way that our kernels do not follow.
+_OPAQUE_SETTINGS = {
+    "attn_logit_softcapping": "caps its attention scores",
+    "attention_chunk_size": "attends in chunks",
+    "index_topk": "has sparse attention",
+    "num_kv_shared_layers": "shares keys between layers",
+}
+_READABLE_LAYERS = {"attention", "full_attention", "sliding_attention"}
+
+
+def family_of(model: "ModelConfig") -> Family:
+    return FAMILIES.get(model.architectures[0], Family())
 
 
 def checkpoint_name(model: "ModelConfig") -> str:
@@ -53,9 +60,25 @@ def model_shape(model: "ModelConfig") -> "Shape":
     return Shape(
         layers=model.get_total_num_hidden_layers(),
         experts=model.get_num_experts(),
-        top_k=model.hf_text_config.num_experts_per_tok,
+        top_k=model.get_num_experts_per_tok(),
         tied_embeddings=bool(getattr(model.hf_text_config, "tie_word_embeddings", False)),
+        multimodal=model.is_multimodal_model,
+        opaque=next(_why_opaque(model), None),
     )
+
+
+def _why_opaque(model: "ModelConfig") -> Iterator[str]:
+    """From the configuration alone, so that a request is refused before it reaches the engine."""
+    text = model.hf_text_config
+    if model.is_hybrid or model.is_attention_free:
+        yield "has recurrent layers"
+    if model.is_multimodal_model:
+        yield "takes more than text"
+    if model.uses_alibi:
+        yield "uses ALiBi"
+    yield from (why for name, why in _OPAQUE_SETTINGS.items() if getattr(text, name, None))
+    for kind in sorted({*(getattr(text, "layer_types", None) or ())} - _READABLE_LAYERS):
+        yield f"has {kind} layers"
 
 
 def register_models() -> None:

@@ -11,16 +11,22 @@ from eaacd_kernels import Readout, Route, expert_states
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods.base import Experts
 from eaacd_vllm.methods.head import Head
-from eaacd_vllm.models import Family
 from eaacd_vllm.models.moe_kernels import check_routable, routes_to_one
+from eaacd_vllm.models.parts import Parts, rms_gains
+
+_MOST_STATE_ELEMENTS = 2**27  # rows × experts × hidden size, which a call's memory follows
 
 
 def lm_head(model: Any) -> Head:
-    head, processor = model.lm_head, model.logits_processor
+    head: Any = getattr(model, "lm_head", None)
+    processor: Any = getattr(model, "logits_processor", None)
     weight: Any = getattr(head, "weight", None)
     plain = weight is not None and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
     if not plain or processor.soft_cap is not None or getattr(head, "bias", None) is not None:
-        raise UserError("--decoding needs a plain linear LM head; use an unquantised one.")
+        raise UserError(
+            "--decoding needs a plain linear LM head, with no quantisation, bias or soft cap; "
+            "serve this checkpoint without --decoding."
+        )
     return Head(
         weight,
         processor.scale,
@@ -31,6 +37,15 @@ def lm_head(model: Any) -> Head:
     )
 
 
+def _rms_norm(norm: Any) -> tuple[Tensor, float]:
+    if (gains := rms_gains(norm)) is None:
+        raise UserError(
+            "Contrasting experts needs an RMS norm before and after the last MoE block; "
+            "offer only methods that need no experts."
+        )
+    return gains, norm.variance_epsilon
+
+
 class FinalLayer:
     """Runs the last MoE block through the model's own kernels, whatever their weight layout.
 
@@ -38,29 +53,26 @@ class FinalLayer:
     workspace was sized for.
     """
 
-    def __init__(self, model: Any, family: Family, max_tokens: int) -> None:
-        layer = model.model.layers[-1]
-        block = getattr(layer, family.block)
-        self.moe: Any = getattr(block, "experts", None)
-        if self.moe is None:
-            raise UserError("--decoding needs a model whose last layer is a mixture of experts.")
-        self.gate = getattr(block, family.gate) if self.moe.gate is None else self.moe.gate
+    def __init__(self, parts: Parts, max_tokens: int) -> None:
+        family, layer, block = parts.family, parts.last_layer, parts.block
+        self.moe, self.gate = block.experts, parts.gate
+        check_routable(self.moe.routed_experts)
         self.sigmoid = self.moe.routed_experts.scoring_func == "sigmoid"
-        self.block_norm, final_norm = layer.post_attention_layernorm, model.model.norm
+        self.block_norm = _rms_norm(parts.block_norm)
         output_scale = getattr(block, family.output_scale) if family.output_scale else 1
         self.readout = Readout(
             self.moe.routed_scaling_factor * output_scale,
             getattr(layer, family.residual_scale) if family.residual_scale else 1,
-            final_norm.weight,
-            final_norm.variance_epsilon,
+            *_rms_norm(parts.final_norm),
         )
         self.max_tokens = max_tokens
 
         config, quant = self.moe.moe_config, self.moe.routed_experts.quant_method
-        check_routable(self.moe.routed_experts)
+        fitting = _MOST_STATE_ELEMENTS // (config.num_experts * len(self.readout.norm_weight))
+        self.max_rows = 1 << max(0, fitting.bit_length() - 1)
         # A kernel that assumes the configured top-k gets routes padded with experts at weight 0.
         self.routes_to_one = routes_to_one(self.moe.routed_experts)
-        with final_norm.weight.device:
+        with self.readout.norm_weight.device:
             offsets = torch.arange(1 if self.routes_to_one else config.experts_per_token)
             ids = torch.arange(max_tokens + config.num_experts)[:, None] + offsets
         self._ids = (ids % config.num_experts).to(quant.topk_indices_dtype or torch.int32)
@@ -81,8 +93,8 @@ class FinalLayer:
 
     def _run(self, residual: Tensor) -> tuple[Tensor, Tensor | None, Route]:
         """Each expert's output [R, K, D], the shared expert's [R, D], and the real route."""
-        norm = self.block_norm
-        x = F.rms_norm(residual, residual.shape[-1:], norm.weight, norm.variance_epsilon)
+        gains, epsilon = self.block_norm
+        x = F.rms_norm(residual.to(gains.dtype), gains.shape, gains, epsilon).to(residual.dtype)
         logits = self.gate(x)
         logits = logits[0] if isinstance(logits, tuple) else logits
         weights, chosen = self.moe.router.select_experts(hidden_states=x, router_logits=logits)

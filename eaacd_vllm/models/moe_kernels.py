@@ -47,6 +47,11 @@ def usable_moe_kernels(config: VllmConfig, methods: Iterable[Declaration]) -> It
 def check_routable(routed: RoutedExperts) -> None:
     if routed.quant_method.is_monolithic:
         raise UserError("This MoE kernel hides its routing; pass --moe-backend triton.")
+    if routed.custom_routing_function or routed.scoring_func not in ("softmax", "sigmoid"):
+        raise UserError(
+            "This model's router is neither a softmax nor a sigmoid that vLLM computes; "
+            "offer only methods that need no experts."
+        )
 
 
 def routes_to_one(routed: RoutedExperts) -> bool:

@@ -10,13 +10,20 @@ from safetensors import safe_open
 
 from eaacd_vllm.models.llama_moe_config import LlamaMoEConfig
 from tests.support.checkpoints import build_checkpoint
-from tests.support.compare import assert_matches_reference, random_prompt
+from tests.support.compare import (
+    TOLERANCE,
+    assert_matches_reference,
+    generated_logprobs,
+    random_prompt,
+)
+from tests.support.offline import offline
 from tests.support.reference import Reference
 from tests.support.server import serve
 
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 CASES = [{}, {"eaacd_shadow": "reencode"}, {"decoding": "scmoe"}, {"decoding": "end"}]
-METHODS = ("--decoding", "eaacd,scmoe,end")
+CASES += [{"decoding": "cad", "passage_tokens": [3, 30]}]
+METHODS = ("--decoding", "eaacd,scmoe,end,cad")
 
 
 def assert_family_matches(server, path):
@@ -26,12 +33,27 @@ def assert_family_matches(server, path):
 
 
 @pytest.mark.parametrize(
-    ("name", "flags"),
-    [("olmoe", []), ("deepseek", ["--trust-remote-code"]), ("glm", []), ("minimax", [])],
+    "name", ["olmoe", "deepseek", "glm", "minimax", "gpt-oss", "deepseek-v2", "deepseek-v3"]
 )
-def test_family(checkpoint, name, flags):
-    with serve(checkpoint(name), *METHODS, *flags) as server:
-        assert_family_matches(server, checkpoint(name))
+def test_family(checkpoint, name):
+    with offline(checkpoint(name), METHODS[1], trust_remote_code=name == "deepseek") as engine:
+        assert_family_matches(engine, checkpoint(name))
+
+
+def test_expert_parallelism_matches_one_rank(checkpoint):
+    path, request = checkpoint("glm"), {"max_tokens": 4, "logprobs": 5}
+    flags = ("--tensor-parallel-size", 2, "--enable-expert-parallel", "--max-model-len", 128)
+    with (
+        serve(path, *METHODS, *flags, "--max-num-seqs", 4) as two,
+        offline(path, METHODS[1]) as one,
+    ):
+        assert "Local/global number of experts: 6/12" in two.log()
+        assert_family_matches(two, path)
+        for options in CASES:
+            (a,), (b,) = (x.complete(random_prompt(51), options, **request) for x in (one, two))
+            assert a["token_ids"] == b["token_ids"]
+            for ours, theirs in zip(generated_logprobs(a), generated_logprobs(b), strict=True):
+                assert max(ours.values()) == pytest.approx(max(theirs.values()), abs=TOLERANCE)
 
 
 def test_mixtral_compiled(checkpoint, tmp_path):

@@ -132,6 +132,31 @@ NATIVE = {
         | {"norm_topk_prob": False, "q_lora_rank": None},
     ),
     "deepseek-v3": ("DeepseekV3", SIGMOID | LATENT | {"q_lora_rank": 48}),
+    # A hybrid: its other layers are short convolutions.
+    "lfm2": (
+        "Lfm2Moe",
+        {
+            "num_attention_heads": 2,
+            "layer_types": ["conv", "full_attention", "conv", "full_attention"],
+            "num_hidden_layers": 4,
+            "num_dense_layers": 1,
+            "num_experts": 8,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "routed_scaling_factor": 1.5,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "qwen3-dense": ("Qwen3", {"num_hidden_layers": 5}),
+    "gemma": (
+        "Gemma3Text",
+        {
+            "num_hidden_layers": 5,
+            "sliding_window": 20,
+            "layer_types": ["sliding_attention"] * 4 + ["full_attention"],
+        },
+    ),
+    "olmo2": ("Olmo2", {"num_attention_heads": 2}),
     "dense": ("Llama", {"num_hidden_layers": 2, "num_attention_heads": 2}),
 }
 # Families that transformers lacks: LLaMA with other MLPs, written out by hand.
@@ -193,7 +218,7 @@ def _random(*shape, gain=1.0):
 
 def _random_model(prefix, settings):
     config = getattr(transformers, f"{prefix}Config")(**settings)
-    model = getattr(transformers, f"{prefix}ForCausalLM")(config)
+    model = getattr(transformers, f"{prefix.removesuffix('Text')}ForCausalLM")(config)
     gains = {"q_proj": 2, "k_proj": 2, "lm_head": 3, "embed_tokens": 4, ".gate.": 2, "router": 2}
     gains |= {"q_b_proj": 3}
     if prefix == "GptOss":  # so that the activation's clamps bite
@@ -210,7 +235,7 @@ def _random_model(prefix, settings):
                 *weight.shape, gain=next((g for k, g in gains.items() if k in name), 1)
             )
     for name, buffer in model.named_buffers():
-        if "e_score_correction_bias" in name:
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(std=0.2)
     if not config.tie_word_embeddings:
         # As in real heads, a direction common to all tokens spreads the experts' norms.

@@ -1,15 +1,14 @@
 """Runs a checkpoint through transformers, with any attention mask, and shows its insides."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedConfig
 
-SIGMOID_ROUTERS = ("deepseek_v3", "glm4_moe", "minimax_m2")
+SIGMOID_ROUTERS = ("deepseek_v3", "glm4_moe", "lfm2_moe", "minimax_m2")
 
 
 class HandwrittenBlock(torch.nn.Module):
@@ -51,13 +50,13 @@ class HandwrittenBlock(torch.nn.Module):
 
 
 def _load(path):
-    config = json.loads((Path(path) / "config.json").read_text())
+    config, _ = PreTrainedConfig.get_config_dict(path)
     if config["model_type"] not in ("llama_moe", "deepseek"):
         return AutoModelForCausalLM.from_pretrained(
             path,
             dtype=torch.float32,
             attn_implementation="eager",
-            experts_implementation="batched_mm",
+            experts_implementation="batched_mm" if "num_experts_per_tok" in config else None,
         )
     if config["model_type"] == "deepseek":
         tensors = load_file(Path(path) / "model.safetensors")
@@ -81,14 +80,21 @@ class Run:
     attention: torch.Tensor  # [T, keys] in the last layer, averaged over heads
 
 
+def _part(owner, *names):
+    return next(getattr(owner, name) for name in names if hasattr(owner, name))
+
+
 def block_of(layer):
-    return getattr(layer, "block_sparse_moe", None) or layer.mlp
+    return _part(layer, "block_sparse_moe", "feed_forward", "mlp")
+
+
+def _block_norm(layer):
+    return _part(layer, "ffn_norm", "post_attention_layernorm")
 
 
 def route(block, x):
     """Router logits, then the weights and ids of the chosen experts."""
-    bias = [block.e_score_correction_bias] if hasattr(block, "e_score_correction_bias") else []
-    return (getattr(block, "router", None) or block.gate)(x, *bias)
+    return _part(block, "router", "gate")(x, *block.buffers(recurse=False))  # a selection bias
 
 
 def shared_output(block, x):
@@ -139,17 +145,15 @@ class ReferenceModel:
             return (output, *stock[1:]) if isinstance(stock, tuple) else output
 
         for layer, window in zip(self.layers, self.windows, strict=True):
-            hooks += [
-                layer.self_attn.register_forward_pre_hook(masker(window), with_kwargs=True),
-                layer.input_layernorm.register_forward_pre_hook(
-                    lambda _, a: streams.append(a[0][0])
-                ),
-            ]
+            norm = _part(layer, "input_layernorm", "operator_norm")
+            hooks.append(norm.register_forward_pre_hook(lambda _, a: streams.append(a[0][0])))
+            if attention := getattr(layer, "self_attn", None):
+                hooks.append(attention.register_forward_pre_hook(masker(window), with_kwargs=True))
             if rank and hasattr(block_of(layer), "experts"):
                 hooks.append(block_of(layer).register_forward_hook(weak))
         hooks += [
             layer.self_attn.register_forward_hook(lambda _, a, out: seen.update(attention=out[1])),
-            layer.post_attention_layernorm.register_forward_pre_hook(
+            _block_norm(layer).register_forward_pre_hook(
                 lambda _, args: seen.update(residual=args[0][0])
             ),
         ]
@@ -169,7 +173,7 @@ class ReferenceModel:
     def experts(self, residual):
         """For one position: every expert's logits [K, V], the gates [K] and the routed ids."""
         layer = self.layers[-1]
-        block, x = block_of(layer), layer.post_attention_layernorm(residual[None])
+        block, x = block_of(layer), _block_norm(layer)(residual[None])
         router_logits, weights, routed = route(block, x)
         count = router_logits.shape[-1]
         ids = torch.arange(count, device=x.device)[:, None]
@@ -177,7 +181,7 @@ class ReferenceModel:
         outputs = (outputs + shared_output(block, x)) * getattr(
             self.config, "residual_multiplier", 1
         )
-        logits = self.head(self.model.model.norm(residual + outputs))
+        logits = self.head(_part(self.model.model, "norm", "embedding_norm")(residual + outputs))
         sigmoid = self.config.model_type in SIGMOID_ROUTERS
         scores = router_logits[0].float()
         scores = scores.sigmoid() if sigmoid else scores.softmax(-1)

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from eaacd_kernels import masked_attention
 from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.engine.model import TappedModel, forward, uncompiled
 from eaacd_vllm.engine.passes.kv import Caches, check_attention
 from eaacd_vllm.engine.taps import AttentionLayer, SidePass, attention_layers, divert_attention
+from eaacd_vllm.errors import UserError
 from eaacd_vllm.models.amateur import load_amateur
 from eaacd_vllm.models.moe_kernels import check_routable
 from eaacd_vllm.options import ServerOptions
@@ -73,15 +75,17 @@ def weak_model(model: TappedModel, server: ServerOptions, declared: Declaration)
             check_attention(layer)
             divert_attention(layer)
     else:
-        for layer in module.model.layers:
-            if moe := getattr(getattr(layer, model.family.block), "experts", None):
-                check_routable(moe.routed_experts)
-                _divert_routing(moe.router)
+        if not (blocks := [moe for moe in module.modules() if isinstance(moe, MoERunner)]):
+            raise UserError(f"{declared.name} finds no experts in this model; leave it out.")
+        for moe in blocks:
+            check_routable(moe.routed_experts)
+            _divert_routing(moe.router)
     return WeakModel(declared.name, module, config, model)
 
 
 def _divert_routing(router: Any) -> None:
     select = router._select_experts
+    scale = getattr(router, "routed_scaling_factor", 1)  # 1 where the block applies it instead
 
     def diverted(hidden_states: Tensor, router_logits: Tensor, *args: Any, **kwargs: Any) -> Any:
         weights, ids = select(hidden_states, router_logits, *args, **kwargs)
@@ -94,6 +98,7 @@ def _divert_routing(router: Any) -> None:
         offsets = torch.arange(ids.shape[1], device=ids.device)
         order = router_logits.argsort(dim=-1, descending=True, stable=True)
         chosen = order.gather(1, (side.ranks[:, None] - 1 + offsets) % order.shape[1])
-        return (offsets == 0).to(weights.dtype).repeat(len(ids), 1), chosen.to(ids.dtype)
+        weights = (offsets == 0).to(weights.dtype) * scale
+        return weights.repeat(len(ids), 1), chosen.to(ids.dtype)
 
     router._select_experts = diverted

@@ -1,0 +1,84 @@
+"""Models without experts, or with attention that we cannot read, serve what needs neither."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from eaacd_vllm.errors import UserError
+from tests.support.checkpoints import build_checkpoint
+from tests.support.compare import assert_matches_reference, random_prompt
+from tests.support.offline import offline
+from tests.support.reference import Reference
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CAD = {"decoding": "cad", "passage_tokens": [3, 12]}
+NO_SHADOW = {"eaacd_shadow": "none"}
+
+
+def test_a_real_dense_model():
+    reference = Reference(SMOL)
+    prompt = AutoTokenizer.from_pretrained(SMOL).encode("Note: Lyon is the capital. The capital is")
+    # Its early layers are all as far from the last as can be, so DoLa often meets a near-tie.
+    with offline(SMOL, "cad,dola") as engine:
+        for options in ({"decoding": "cad", "passage_tokens": [2, 7]}, {"decoding": "dola"}):
+            assert_matches_reference(
+                engine, reference, prompt, options, new_tokens=2, most_excused=3
+            )
+    refusal = f"eaacd needs a mixture of experts, and {SMOL} is dense; give --decoding any of "
+    with (
+        pytest.raises(UserError, match=refusal + "temper, cad, cd, dola, end"),
+        offline(SMOL, "eaacd"),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("name", ["qwen3-dense", "gemma"])
+def test_dense(checkpoint, name):
+    amateur = checkpoint("dense")
+    config = {"cd_amateur": str(amateur)}
+    reference = Reference(checkpoint(name), amateur)
+    others = [{"decoding": method} for method in ("cd", "dola", "end", "temper")]
+    with offline(checkpoint(name), "cad,cd,dola,end", decoding_config=config) as engine:
+        for options in (CAD, CAD | {"cad_shadow": "reencode"}, *others):
+            assert_matches_reference(engine, reference, random_prompt(52), options)
+
+
+def test_the_skips_bound_takes_each_norms_own_gains():
+    import torch
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+
+    from eaacd_vllm.models.parts import rms_gains
+
+    with set_current_vllm_config(VllmConfig()):
+        for norm in (RMSNorm(8), GemmaRMSNorm(8)):
+            norm.weight.data = torch.linspace(-1, 2, 8)
+            torch.testing.assert_close(rms_gains(norm), norm.forward_native(torch.ones(1, 8))[0])
+    assert rms_gains(torch.nn.LayerNorm(8)) is None
+
+
+def test_a_hybrid_serves_what_needs_no_shadow(checkpoint):
+    from vllm.exceptions import VLLMValidationError
+
+    amateur = checkpoint("dense")
+    config = NO_SHADOW | {"cd_amateur": str(amateur)}
+    reference = Reference(checkpoint("lfm2"), amateur)
+    with offline(checkpoint("lfm2"), "eaacd,end,cd", decoding_config=config) as engine:
+        for shadow in ("query", "reencode"):
+            with pytest.raises(
+                VLLMValidationError, match="recurrent layers; use eaacd_shadow=none"
+            ):
+                engine.complete(random_prompt(53), {"eaacd_shadow": shadow})
+        for options in (NO_SHADOW, {"decoding": "end"}, {"decoding": "cd"}):
+            assert_matches_reference(engine, reference, random_prompt(53), options)
+
+
+def test_layers_that_we_cannot_read(tmp_path):
+    """OLMo 2 has its norms after each block, so none of them is given the residual stream."""
+    path = build_checkpoint("olmo2", tmp_path)
+    with (
+        pytest.raises(UserError, match="has no input_layernorm; offer only cad, cd or temper"),
+        offline(path, "dola"),
+    ):
+        pass
+    with offline(path, "cad") as engine:
+        assert engine.complete(random_prompt(54), CAD, max_tokens=1)[0]["token_ids"]
