@@ -149,9 +149,15 @@ def test_a_query_that_vllm_rounds_too(checkpoint, monkeypatch):
 
     monkeypatch.setattr(Decoder, "__init__", with_fp8_queries)
     llm = load(checkpoint("granite"), kv_cache_dtype="fp8")  # its shadow equals the main pass
-    tapped = llm.llm_engine.model_executor.driver_worker.model_runner.decoder.model.taps.query
+    model = llm.llm_engine.model_executor.driver_worker.model_runner.decoder.model
     llm.generate("abc")
-    assert torch.equal(tapped[: len(queries[-1])], queries[-1])
+    assert torch.equal(model.taps.query[: len(queries[-1])], queries[-1])
+
+    # Under vLLM's fuse_attn_quant, the output is in FP8 as well.
+    layer, ones = model.attention[-1], torch.ones(1, 2, 32).to(torch.float8_e4m3fn)
+    with torch.inference_mode():
+        layer.impl.forward(layer, ones, None, None, layer.kv_cache, None, output=ones)
+    assert (model.taps.query[0] == 0.25).all()
 
 
 def test_a_cache_with_a_scale_for_each_head(checkpoint, monkeypatch):

@@ -6,7 +6,7 @@ where vLLM keeps attention metadata: the taps then leave the buffers alone, and 
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from vllm.utils.torch_utils import direct_register_custom_op
 
 from eaacd_kernels import fp8
 
-AttentionLayer = Attention | MLAAttention
+AttentionLayer: TypeAlias = Attention | MLAAttention
 
 FINAL = -1  # the stream after the last layer's attention; other streams are numbered by layer
 _POISON = 12288.0  # exact in every dtype
@@ -70,7 +70,7 @@ def divert_attention(layer: AttentionLayer, query_buffer: Tensor | None = None) 
     def diverted(*args: Any, output: Tensor, **kwargs: Any) -> Any:
         query, key, value, _, metadata = args[-5:]
         # With an FP8 cache, some backends have vLLM round the query too.
-        plain = functools.partial(fp8.decode, query, output.dtype, layer._q_scale_float)
+        plain = functools.partial(fp8.decode, query, layer.act_dtype, layer._q_scale_float)
         if not isinstance(metadata, SidePass):
             if query_buffer is not None:
                 query_buffer[: len(query)].copy_(plain())

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from eaacd_kernels import dense
 from eaacd_kernels.masked_attention import masked_attention_torch
 from eaacd_kernels.paged import PagedKV
 from eaacd_vllm.cpu.decode_attention import shadow_attention
@@ -76,3 +77,12 @@ def test_the_shadow_matches_its_twin(window, sinks, hidden_share):
     shadow_attention(query, key, value, cache, *rows, mask, ours)
     masked_attention_torch(query, key, value, cache, *rows, mask, twins)
     torch.testing.assert_close(ours, twins, atol=2e-2, rtol=2e-2)
+
+
+def test_many_scores_are_taken_a_few_rows_at_a_time(monkeypatch):
+    torch.manual_seed(0)
+    query, keys, visible = torch.randn(7, 6, 8), torch.randn(2, 9, 8), torch.rand(7, 9) < 0.5
+    arguments = query, keys, keys[..., :5], visible, SCALE, SINKS
+    whole = dense.dense_attention(*arguments)
+    monkeypatch.setattr(dense, "_MOST_SCORES", 3 * 6 * 9)
+    torch.testing.assert_close(dense.dense_attention(*arguments), whole)

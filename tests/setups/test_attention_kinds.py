@@ -19,6 +19,7 @@ from tests.support.compare import (
     random_prompt,
 )
 from tests.support.fp8_cache import RoundingReference, with_scales
+from tests.support.offline import offline
 from tests.support.plugins import plugged
 from tests.support.reference import Reference
 from tests.support.server import INTERPRETER, serve
@@ -47,10 +48,6 @@ def on_the_gpu_runner(path, folder, *flags):
         yield server
 
 
-def on_the_cpu_platform(path, folder, *flags):
-    return serve(path, "--decoding", "eaacd,scmoe", "--kv-cache-memory-bytes", 2**26, *flags)
-
-
 def assert_all_match(server, reference, prompt):
     query, reencode, _ = (
         assert_matches_reference(server, reference, prompt, options, new_tokens=2)
@@ -74,10 +71,11 @@ def test_latent_attention(tmp_path):
 
 
 @only_in_full
-def test_latent_attention_on_two_ranks_with_chunks_and_a_cached_prefix(checkpoint, tmp_path):
+def test_latent_attention_on_two_ranks_with_chunks_and_a_cached_prefix(checkpoint):
     path, prompt = checkpoint("deepseek-v3"), random_prompt(31)
-    flags = ("--tensor-parallel-size", 2, "--max-num-batched-tokens", 16, "--max-num-seqs", 4)
-    with on_the_cpu_platform(path, tmp_path, *flags, "--dtype", "float32") as server:
+    flags = ("--kv-cache-memory-bytes", 2**26, "--tensor-parallel-size", 2)
+    flags += ("--max-num-batched-tokens", 16, "--max-num-seqs", 4)
+    with serve(path, "--decoding", "eaacd,scmoe", "--dtype", "float32", *flags) as server:
         assert_all_match(server, reference := Reference(path), prompt)
         for _ in range(2):
             (choice,) = server.complete(prompt, logprobs=5)
@@ -86,16 +84,30 @@ def test_latent_attention_on_two_ranks_with_chunks_and_a_cached_prefix(checkpoin
         assert_steps_match(generated_logprobs(choice), steps)
 
 
+@only_in_full
+def test_latent_attention_compiled(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # Dynamo without Inductor
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    path = build_checkpoint("deepseek-v3", tmp_path / "model", num_hidden_layers=2)
+    with offline(path, "eaacd,scmoe", compilation_config={"mode": 3}) as engine:
+        runner = engine.llm.llm_engine.model_executor.driver_worker.model_runner
+        assert not runner.get_model().model.do_not_compile
+        assert runner.decoder.model.can_run_compiled
+        assert_all_match(engine, Reference(path), PROMPT)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU rounds queries and weights too")
-@pytest.mark.parametrize(
-    "start", [on_the_gpu_runner, pytest.param(on_the_cpu_platform, marks=only_in_full)]
-)
-def test_an_fp8_cache_with_scales(start, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kernels", ["twins", pytest.param("triton", marks=only_in_full)])
+def test_an_fp8_cache_with_scales(kernels, tmp_path, monkeypatch):
     plain = build_checkpoint(
         "qwen3", tmp_path / "plain", num_hidden_layers=2, num_key_value_heads=1
     )
     reference = RoundingReference(plain, torch.float8_e4m3fn, SCALES, monkeypatch)
     path = with_scales(plain, tmp_path / "scaled", SCALES)
-    with start(path, tmp_path, "--kv-cache-dtype", "fp8") as server:
+    with (
+        offline(path, "eaacd,scmoe", kv_cache_dtype="fp8")
+        if kernels == "twins"
+        else on_the_gpu_runner(path, tmp_path, "--kv-cache-dtype", "fp8")
+    ) as server:
         assert_all_match(server, reference, random_prompt(302, 7))
     assert reference.closest > 1e-5, "choose a prompt whose roundings are no near-ties"
