@@ -116,7 +116,7 @@ class _Cad(OptionSet):
     cad_shadow: Literal["query", "reencode"] = Field(
         default="query", description="query or reencode"
     )
-    cad_skip: Literal["on", "off"] = Field(default="on", description="on or off")
+    cad_skip: Literal["on", "off"] = Field(default="off", description="on or off")
 
 
 class _Cd(OptionSet):

@@ -60,8 +60,8 @@ def test_skipping_changes_no_token_and_no_other_counter(server, options):
 
 def test_skipping_changes_no_token_of_cad(server):
     options = {"decoding": "cad", "passage_tokens": [1, 5], "cad_alpha": 0.2}
-    skipping, fewer = counted(server, PROMPTS, options, method="cad")
-    full, counts = counted(server, PROMPTS, options | {"cad_skip": "off"}, method="cad")
+    skipping, fewer = counted(server, PROMPTS, options | {"cad_skip": "on"}, method="cad")
+    full, counts = counted(server, PROMPTS, options, method="cad")
     assert [c["token_ids"] for c in skipping] == [c["token_ids"] for c in full]
     assert counts["skipped_tokens"] == 0 and counts["changed_tokens"] > 0
     assert fewer["shadow_tokens"] == fewer["tokens"] - fewer["skipped_tokens"] < fewer["tokens"]
