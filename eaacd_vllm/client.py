@@ -59,10 +59,11 @@ class ServerInfo:
 
 
 class Setup(NamedTuple):
-    """What replies depend on, apart from the checkpoint and the request."""
+    """What replies depend on, apart from the checkpoint's name and the request."""
 
     dtype: str | None
     fingerprint: str | None  # vLLM's own, of its version and configuration
+    weights: str | None = None  # the checkpoint's fingerprint
 
 
 class Client:
@@ -112,7 +113,7 @@ class Client:
     @cached_property
     def setup(self) -> Setup:
         reply = self.complete(prompt="Hi", max_tokens=1, vllm_xargs={"decoding": "plain"})
-        return Setup(self.info.dtype, reply.get("system_fingerprint"))
+        return Setup(self.info.dtype, reply.get("system_fingerprint"), self.info.fingerprint)
 
     def require(self, method: str) -> None:
         """Stock vLLM ignores unknown `vllm_xargs`: it would answer plainly under any name."""

@@ -168,6 +168,14 @@ def test_replies_in_another_dtype_are_asked_again(bot, client, tmp_path, monkeyp
     assert [json.loads(line)["dtype"] for line in lines] == ["float32"] * 6 + ["float16"] * 6
 
 
+def test_replies_of_other_weights_under_the_same_name_are_not_used(tmp_path):
+    Journal(tmp_path, Setup("float32", "vllm-a", "before")).add("k", facts=[])
+    warnings = []
+    assert not Journal(tmp_path, Setup("float32", "vllm-a", "retrained"), warnings.append)["k"]
+    assert "replies of other weights" in warnings[0]
+    assert Journal(tmp_path, Setup("float32", "vllm-a", "before"), pytest.fail)["k"]
+
+
 @pytest.mark.parametrize(
     ("earlier", "message"),
     [(Setup(None, "vllm-a"), "set up differently (vllm-a)"), (Setup(None, None), "not recorded")],

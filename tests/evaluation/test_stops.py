@@ -59,3 +59,14 @@ def test_nor_one_of_self_endorsement(client, opens_blank):
     options = EndorseOptions(samples=2, temperature=0.01)
     answer, _ = Endorser(Prompts(client), options, 3, task.stop).answer(prompt, prompt)
     assert answer == whole["text"][1:]
+
+
+def test_the_hidden_states_end_where_the_answer_does(client, opens_blank, tmp_path):
+    prompt, whole, task = opens_blank
+    task = replace(task, stop=(*task.stop, whole["text"][1]))
+    asker = Asker(PLAIN, task, Prompts(client), Journal(tmp_path, client.setup), True, [2])
+    reply = asker.answering(prompt, prompt).run()
+    request = {"prompt": prompt, "temperature": 0, "vllm_xargs": PLAIN.xargs}
+    (choice,) = client.explain(**request, max_tokens=2)["choices"]
+    assert len(reply.trace) == 2
+    assert reply.hidden_means[2].tolist() == pytest.approx(choice["hidden_means"]["2"], abs=5e-3)

@@ -176,6 +176,7 @@ class Report(BaseModel):
     model: str
     dtype: str | None = None
     fingerprint: str | None = None
+    weights: str | None = None
     settings: Json
     methods: dict[str, Json]  # each one's options, with the server's defaults
     verdict: str

@@ -26,6 +26,7 @@ class _Entry(BaseModel):
     seconds: float
     dtype: str | None = None
     fingerprint: str | None = None
+    weights: str | None = None
 
 
 class _Generated(_Entry):
@@ -54,8 +55,8 @@ def key_of(*request: object) -> str:
 
 
 class Journal:
-    """Replies in another dtype than `setup`'s are left unused. Any other difference in the server
-    may be harmless, so its replies are used, with a warning."""
+    """Replies of other weights, or in another dtype, than `setup`'s are left unused. Any other
+    difference in the server may be harmless, so its replies are used, with a warning."""
 
     def __init__(self, folder: Path, setup: Setup, warn: Warn = warn) -> None:
         self.path, self._setup, self._warn = folder / "journal.jsonl", setup, warn
@@ -72,7 +73,7 @@ class Journal:
                     file.write(b"\n")
         except OSError as error:
             raise UserError(f"Cannot write to the folder {folder}: {error.strerror}.") from None
-        other_dtypes = set()
+        other_dtypes, other_weights = set(), False
         for number, line in enumerate(lines, 1):
             try:
                 entry = json.loads(line)
@@ -84,6 +85,9 @@ class Journal:
                     f"{self.path}, line {number} is not a version {VERSION} journal entry: "
                     "delete that line, or choose another --output."
                 ) from None
+            if stored.weights and setup.weights and stored.weights != setup.weights:
+                other_weights = True
+                continue
             if stored.dtype and setup.dtype and stored.dtype != setup.dtype:
                 other_dtypes.add(stored.dtype)
                 continue
@@ -92,6 +96,8 @@ class Journal:
                 self._doubts[stored.key] = "whose set-up was not recorded"
             elif stored.fingerprint != setup.fingerprint:
                 self._doubts[stored.key] = f"that was set up differently ({stored.fingerprint})"
+        if other_weights:
+            warn(f"{self.path} has replies of other weights: they are kept there, but not used.")
         if other_dtypes:
             warn(
                 f"{self.path} has replies in {' and '.join(sorted(other_dtypes))}, and the server "
