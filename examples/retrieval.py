@@ -13,8 +13,8 @@ from functools import partial
 from openai import OpenAI
 
 ARTICLES = {
-    "deposit": "The deposit is €50 for a city bike, and €150 for an electric one.",
-    "hours": "The harbour shop opens at 8:00 on weekdays and at 10:00 on Sundays.",
+    "hire period": "A bike can be hired for up to 14 days. Helmets are free.",
+    "opening hours": "The harbour shop opens at 8:00 on weekdays and at 10:00 on Sundays.",
 }
 TOPIC = {"type": "object", "properties": {"topic": {"enum": list(ARTICLES)}}, "required": ["topic"]}
 LOOK_UP = {"name": "look_up", "description": "Fetch a help article.", "parameters": TOPIC}
@@ -25,7 +25,7 @@ client = OpenAI(base_url=f"{url}/v1", api_key=os.environ.get("VLLM_API_KEY", "un
 model = client.models.list().data[0].id
 chat = partial(client.chat.completions.create, model=model, temperature=0, max_tokens=48)
 
-passage = ARTICLES["hours"]
+passage = ARTICLES["opening hours"]
 reply = chat(
     messages=[SYSTEM, {"role": "user", "content": f"{passage}\n\nWhen do you open on Sundays?"}],
     extra_body={"vllm_xargs": {"decoding": "cad", "passage": passage}},
@@ -33,7 +33,7 @@ reply = chat(
 print(f"message: {reply.choices[0].message.content!r}")
 
 # The turn that calls the tool has no passage yet.
-messages = [SYSTEM, {"role": "user", "content": "What is the deposit for an electric bike?"}]
+messages = [SYSTEM, {"role": "user", "content": "How long can I keep a hired bike?"}]
 reply = chat(
     messages=messages,
     tools=[{"type": "function", "function": LOOK_UP}],
@@ -41,9 +41,12 @@ reply = chat(
     extra_body={"vllm_xargs": {"decoding": "plain"}},
 )
 (call,) = reply.choices[0].message.tool_calls
-passage = ARTICLES[json.loads(call.function.arguments)["topic"]]
+arguments = json.loads(call.function.arguments)
+passage = ARTICLES[arguments["topic"]]
+# Granite's template prints no tool_calls, so spell the call out. Other models need no content.
+spelled = "<|tool_call|>" + json.dumps([{"name": "look_up", "arguments": arguments}])
 messages += [
-    {"role": "assistant", "content": "", "tool_calls": [call]},
+    {"role": "assistant", "content": spelled, "tool_calls": [call]},
     {"role": "tool", "tool_call_id": call.id, "content": passage},
 ]
 reply = chat(messages=messages, extra_body={"vllm_xargs": {"decoding": "cad", "passage": passage}})
