@@ -129,7 +129,7 @@ def test_spans_are_merged_and_need_no_tokenizer():
         ({"passage": ""}, "empty"),
         ({"passage": "\ud83d"}, "half a character"),
         ({"passage": [str(number) for number in range(2000)]}, "the most is 1,024"),
-        ({"passage": ["a" * length for length in range(1, 18)]}, "each is the end of the next"),
+        ({"passage": ["a" * length for length in range(1, 10)]}, "each is the end of the next"),
         ({"tag": "doc"}, "<doc> before ' tags.* is not closed"),
         ({"spans": [1, 2, 3]}, "pairs"),
         ({"spans": [-1, 2]}, "out of range"),

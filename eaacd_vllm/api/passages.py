@@ -9,9 +9,10 @@ import re
 import reprlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
+import numpy as np
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -22,7 +23,7 @@ Span = tuple[int, int]
 # Together these keep the search linear in the prompt, whatever a request lists.
 MAX_PASSAGES = 1024
 MAX_COPIES = 8  # the passages' total length, over the prompt's
-MAX_NESTED = 16  # passages that can end at one place
+MAX_NESTED = 8  # passages that can end at one place
 
 BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
@@ -153,7 +154,7 @@ def _occurrences(passages: Sequence[str], text: bytes, speller: Speller) -> list
         spans += matches
         missing = [passage for passage in missing if not forms[passage] & found]
         if not missing:
-            return _merged(spans)
+            return spans
     raise UserError(
         f"passage {reprlib.repr(missing[0])} is not in the rendered prompt; "
         "it must be quoted exactly, from a part that the chat template keeps."
@@ -169,7 +170,7 @@ def _escapes(text: str) -> set[str]:
 
 
 def _search(forms: set[bytes], text: bytes) -> tuple[set[bytes], list[Span]]:
-    """Which of `forms` occur in `text`, and where, overlaps included."""
+    """Which of `forms` occur in `text`, and the spans that their occurrences cover."""
     patterns = sorted((form for form in forms if len(form) <= len(text)), key=lambda f: f[::-1])
     nested: list[bytes] = []
     for pattern in patterns:
@@ -182,7 +183,11 @@ def _search(forms: set[bytes], text: bytes) -> tuple[set[bytes], list[Span]]:
     # The default may be a DFA, which takes a kilobyte for each byte of the passages.
     automaton = BytesAhoCorasick(patterns, implementation=Implementation.NoncontiguousNFA)
     matches = automaton.find_matches_as_indexes(text, overlapping=True)
-    return {patterns[index] for index, _, _ in matches}, [match[1:] for match in matches]
+    which, *edges = np.fromiter(chain.from_iterable(matches), np.int64).reshape(-1, 3).T
+    opened, closed = (np.bincount(edge, minlength=len(text) + 1) for edge in edges)
+    turns = np.diff((opened - closed).cumsum() > 0, prepend=False).nonzero()[0].tolist()
+    found = {patterns[index] for index in np.bincount(which).nonzero()[0]}
+    return found, list(zip(turns[::2], turns[1::2], strict=True))
 
 
 def _merged(spans: Iterable[Span]) -> list[Span]:
