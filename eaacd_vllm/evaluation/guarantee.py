@@ -18,6 +18,7 @@ from eaacd_vllm.evaluation.report.stats import design_effect
 
 _CANDIDATES = 50
 _GROWTHS = np.geomspace(1.25, 50, 40)  # beyond that, a forecast is a guess
+_PRIOR = 20  # in a forecast, the predicted error rate counts as this many observed answers
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,13 @@ class Guarantee:
 
     def growth_needed(self, error_rate: float) -> float | None:
         """How many times as many questions would have an even chance of certifying this rate."""
-        both = [part.forecast(self._candidates) for part in (self._fitted, self._fresh)]
-        wrong, answers = np.sum(both, axis=0)
+        risks = np.concatenate([self._fitted.risks, self._fresh.risks])
+        wrong = np.concatenate([self._fitted.wrong, self._fresh.wrong]).astype(float)
+        kept = risks < self._candidates[:, None]
+        answers = kept.sum(axis=1)
+        predicted = kept @ risks / np.maximum(answers, 1)
+        rates = (kept @ wrong + _PRIOR * predicted) / (answers + _PRIOR)
         worth = np.array([self._fresh.counts(threshold)[1] for threshold in self._candidates])
-        rates = wrong / np.maximum(answers, 1)
         for growth in _GROWTHS:
             bounds = upper_bound(growth * worth * rates, growth * worth, self._confidence)
             if bounds.min() <= error_rate:
