@@ -69,6 +69,8 @@ def _problems(config: VllmConfig) -> Iterator[str]:
         yield "latent attention in float16; pass --dtype bfloat16"
     if model.is_encoder_decoder:
         yield f"encoder-decoder models; serve {model.model} without --decoding"
+    if model.is_multimodal_model and not model.multimodal_config.language_model_only:
+        yield "images, audio or video; pass --language-model-only"
     if model.runner_type != "generate":
         yield "pooling; pass --runner generate"
     if model.head_dtype != model.dtype:

@@ -20,7 +20,6 @@ class Shape:
     experts: int
     top_k: int
     tied_embeddings: bool
-    multimodal: bool = False
     opaque: str | None = None  # why its attention cannot be read: "uses ALiBi"
 
 

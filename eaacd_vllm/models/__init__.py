@@ -62,7 +62,6 @@ def model_shape(model: "ModelConfig") -> "Shape":
         experts=model.get_num_experts(),
         top_k=model.get_num_experts_per_tok(),
         tied_embeddings=bool(getattr(model.hf_text_config, "tie_word_embeddings", False)),
-        multimodal=model.is_multimodal_model,
         opaque=next(_why_opaque(model), None),
     )
 
@@ -73,7 +72,7 @@ def _why_opaque(model: "ModelConfig") -> Iterator[str]:
     if model.is_hybrid or model.is_attention_free:
         yield "has recurrent layers"
     if model.is_multimodal_model:
-        yield "takes more than text"
+        yield "is multimodal"
     if model.uses_alibi:
         yield "uses ALiBi"
     yield from (why for name, why in _OPAQUE_SETTINGS.items() if getattr(text, name, None))

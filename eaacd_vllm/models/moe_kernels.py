@@ -17,7 +17,7 @@ from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.errors import UserError
 
 # These take k from the routes that they are passed. Any other is assumed not to.
-_ANY_TOP_K = ("TritonExperts", "MarlinExperts", "TrtLlmFp8ExpertsModular")
+_ANY_TOP_K = ("TritonExperts", "MarlinExperts", "OAITritonExperts", "TrtLlmFp8ExpertsModular")
 
 
 @contextmanager

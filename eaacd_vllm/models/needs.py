@@ -42,8 +42,6 @@ def _lack(declared: Declaration, shape: Shape) -> str | None:
     """Why no options would let the method serve this model."""
     if (declared.experts or declared.weak_rank) and not shape.experts:
         return "needs a mixture of experts, and the model is dense"
-    if declared.amateur and shape.multimodal:
-        return "shows its amateur only text, and the model takes more"
     reads_attention = declared.weak_rank or declared.attention or declared.shadow
     if shape.opaque and reads_attention and not _shadow_is_optional(declared):
         return f"needs attention that we can read, and the model {shape.opaque}"

@@ -124,7 +124,6 @@ class DeepseekMoe(LlamaForCausalLM):
         "scoring_func": "softmax",
         "topk_method": "greedy",
         "qk_nope_head_dim": 0,  # no MLA
-        "qk_rope_head_dim": 0,
     }
 
     def __init__(self, config: Any) -> None:

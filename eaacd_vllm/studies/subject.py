@@ -121,7 +121,14 @@ def _anatomy(name: str, settings: dict[str, Any]) -> Anatomy:
     if kind is None:
         raise UserError(f"{name} has no config.json that names a model_type.")
     if kind not in ANATOMIES:
-        raise UserError(f"{name} is a {kind} model; the studies take {', '.join(ANATOMIES)}.")
+        raise UserError(
+            f"{name} is a {kind} model; the studies take {', '.join(ANATOMIES)}, "
+            "which are fewer families than the server takes."
+        )
+    if settings.get("qk_rope_head_dim"):
+        raise UserError(
+            f"{name} has latent attention, which the server takes and the studies lack."
+        )
     return ANATOMIES[kind]
 
 

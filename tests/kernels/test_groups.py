@@ -1,4 +1,6 @@
 import math
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +11,15 @@ from eaacd_kernels.cluster import cluster_torch, cluster_triton
 from eaacd_kernels.reliability import reliability_torch, reliability_triton
 
 VOCAB = 1000
-clusterers = pytest.mark.parametrize("cluster", [cluster_triton, cluster_torch])
+
+
+def cluster_in_memory(*args):
+    """The kernel for hundreds of experts, on few enough for the interpreter."""
+    with mock.patch.object(sys.modules[cluster_triton.__module__], "_MOST_IN_REGISTERS", 0):
+        return cluster_triton(*args)
+
+
+clusterers = pytest.mark.parametrize("cluster", [cluster_triton, cluster_in_memory, cluster_torch])
 rankers = pytest.mark.parametrize("reliability", [reliability_triton, reliability_torch])
 
 
@@ -45,6 +55,14 @@ def test_cluster_matches_scipy(cluster, experts):
 def test_cluster_ties_go_to_the_lowest_expert(cluster):
     leaders = cluster(torch.zeros(1, 5, 5), torch.ones(1, 5).bool(), torch.tensor([3.0]))
     assert leaders.tolist() == [[0, 0, 0, 3, 4]]
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_clustering_in_memory_ends_whatever_the_distances(value):
+    distance = random_distances(2, 7)
+    distance[0], distance[1, 2], distance[1, :, 2] = value, value, value
+    leaders = cluster_in_memory(distance, torch.ones(2, 7).bool(), torch.tensor([2.0, 2]))
+    assert ((leaders >= 0) & (leaders < 7)).all()
 
 
 @pytest.mark.parametrize("terms", [(1.0, 1.0), (1.0, 0.0), (0.0, 1.0)])

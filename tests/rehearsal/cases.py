@@ -17,10 +17,13 @@ class Case(NamedTuple):
     layers: int = 2
     fault: Callable[[], None] | None = None  # plants itself, before the engine starts
     risk: bool = False  # whether it has a risk file, for plain
+    kv_cache_dtype: str = "auto"
+    expert_parallel: bool = False
 
     def __str__(self):
         parts = self.shape, f"{self.ranks}x{self.card}", self.decoding or "stock", self.max_num_seqs
         parts += self.layers != 2 and f"{self.layers}layers", self.fault and self.fault.__name__
+        parts += self.kv_cache_dtype != "auto" and "fp8kv", self.expert_parallel and "ep"
         return "-".join(str(part) for part in parts if part)
 
 
@@ -31,8 +34,12 @@ TWO_H100S = Case("qwen3-moe", "H100", 2)
 REROUTED_B200 = Case("qwen3-moe-fp8", "B200", decoding="scmoe")
 DEFAULT_B200 = Case("qwen3-moe", "B200", decoding="eaacd,cd")
 WITH_RISK = Case("granite", "L4", decoding="eaacd,cad", risk=True)
+GPT_OSS = Case("gpt-oss-20b", "H100", max_num_seqs=8)
+DEEPSEEK = Case("deepseek-v3", "H100", max_num_seqs=64, kv_cache_dtype="fp8")
 
 CASES = [
+    DEEPSEEK,
+    GPT_OSS,
     DEFAULT_B200,
     Case("llama-moe", "L4", 2, "eaacd,scmoe"),
     TWO_H100S,
@@ -52,4 +59,7 @@ if FULL:
         Case("granite", "H100", 2),
         Case("granite", "RTX5090"),
         Case("llama-moe", "B200"),
+        Case("glm-4.5-air", "H100", 2, max_num_seqs=8, kv_cache_dtype="fp8", expert_parallel=True),
+        Case("minimax-m2", "H100", max_num_seqs=8),
+        Case("kimi-k2", "H100", max_num_seqs=8),
     ]

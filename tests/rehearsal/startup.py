@@ -96,20 +96,26 @@ def _start(case, folder):
 
     load_general_plugins()
     model, options = SHAPES / case.shape, {}
+    published = json.loads((model / "config.json").read_text())
+    fewer_layers = {"num_hidden_layers": case.layers}
+    if "first_k_dense_replace" in published:
+        fewer_layers["first_k_dense_replace"] = 1
     if "cd" in (case.decoding or "").split(","):
         options["cd_amateur"] = str(SHAPES / "qwen-amateur")
     if case.risk:
-        weights = np.ones(json.loads((model / "config.json").read_text())["hidden_size"])
+        weights = np.ones(published["hidden_size"])
         options["risk_model"] = risk_file(folder, model, "plain", weights)
     config = EngineArgs(
         model=str(model),
         decoding=case.decoding,
         decoding_config=options or None,
         tensor_parallel_size=case.ranks,
+        enable_expert_parallel=case.expert_parallel,
+        kv_cache_dtype=case.kv_cache_dtype,
         max_num_seqs=case.max_num_seqs,
         skip_tokenizer_init=True,
         load_format="dummy",
-        hf_overrides={"num_hidden_layers": case.layers},
+        hf_overrides=fewer_layers,
     ).create_engine_config(UsageContext.OPENAI_API_SERVER)
     # Only now, so that all which follows from compiling by default has been decided.
     compilation = config.compilation_config
@@ -124,12 +130,12 @@ def _start(case, folder):
 
 
 def _describe(engine, device, report):
-    from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
+    from eaacd_vllm.engine.taps import attention_layers
+
     runner = engine.model_executor.driver_worker.worker.model_runner
-    layers = runner.compilation_config.static_forward_context.values()
-    attention = {layer.attn_backend.get_name() for layer in layers if isinstance(layer, Attention)}
+    attention = {layer.attn_backend.get_name() for layer in attention_layers(runner.get_model())}
     report.attention = ", ".join(sorted(attention))
     moe = [module for module in runner.get_model().modules() if isinstance(module, RoutedExperts)]
     report.moe = tuple(type(m.quant_method.moe_kernel.fused_experts).__name__ for m in moe)

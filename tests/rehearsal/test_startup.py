@@ -33,7 +33,7 @@ def test_requests_compile_no_kernel(started, case):
     assert started(case).late_kernels == []
 
 
-@each(cases.COSTED, cases.DEFAULT_B200, cases.MARLIN)
+@each(cases.COSTED, cases.DEFAULT_B200, cases.MARLIN, cases.GPT_OSS, cases.DEEPSEEK)
 def test_the_last_layer_runs_each_expert_once(started, case):
     assert 1 in started(case).routes
 
@@ -43,6 +43,11 @@ def test_only_the_last_layer_leaves_vllms_kernel(started, case):
     assert started(case).moe == ("FlashInferCuteDSLSm90Experts",) * 2
     assert started(cases.COSTED).moe == ("FlashInferCuteDSLSm90Experts", "TritonExperts")
     assert started(cases.DEFAULT_B200).moe == ("TrtLlmBf16ExpertsMonolithic", "TritonExperts")
+
+
+@each(cases.GPT_OSS)
+def test_mxfp4_shows_its_routing_in_the_last_layer(started, case):
+    assert started(case).moe == ("OAITritonMxfp4ExpertsMonolithic", "OAITritonExperts")
 
 
 @each(cases.REROUTED_B200)

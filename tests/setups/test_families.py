@@ -40,20 +40,22 @@ def test_family(checkpoint, name):
         assert_family_matches(engine, checkpoint(name))
 
 
-def test_expert_parallelism_matches_one_rank(checkpoint):
-    path, request = checkpoint("glm"), {"max_tokens": 4, "logprobs": 5}
-    flags = ("--tensor-parallel-size", 2, "--enable-expert-parallel", "--max-model-len", 128)
-    with (
-        serve(path, *METHODS, *flags, "--max-num-seqs", 4) as two,
-        offline(path, METHODS[1]) as one,
-    ):
-        assert "Local/global number of experts: 6/12" in two.log()
-        assert_family_matches(two, path)
-        for options in CASES:
-            (a,), (b,) = (x.complete(random_prompt(51), options, **request) for x in (one, two))
-            assert a["token_ids"] == b["token_ids"]
-            for ours, theirs in zip(generated_logprobs(a), generated_logprobs(b), strict=True):
-                assert max(ours.values()) == pytest.approx(max(theirs.values()), abs=TOLERANCE)
+def test_expert_parallelism_matches_one_rank(checkpoint, capfd):
+    def answers(engine):
+        request = {"max_tokens": 4, "logprobs": 5}
+        return [engine.complete(random_prompt(51), options, **request)[0] for options in CASES]
+
+    path = checkpoint("glm")
+    with offline(path, METHODS[1], tensor_parallel_size=2, enable_expert_parallel=True) as engine:
+        assert "Local/global number of experts: 6/12" in "".join(capfd.readouterr())
+        two = answers(engine)
+    with offline(path, METHODS[1]) as engine:
+        one = answers(engine)
+    for a, b in zip(one, two, strict=True):
+        assert a["token_ids"] == b["token_ids"]
+        for ours, theirs in zip(generated_logprobs(a), generated_logprobs(b), strict=True):
+            top = sorted(ours.values()), sorted(theirs.values())
+            assert top[0] == pytest.approx(top[1], abs=TOLERANCE)
 
 
 def test_mixtral_compiled(checkpoint, tmp_path):

@@ -1,7 +1,12 @@
 """Models without experts, or with attention that we cannot read, serve what needs neither."""
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+)
 
 from eaacd_vllm.errors import UserError
 from tests.support.checkpoints import build_checkpoint
@@ -70,6 +75,20 @@ def test_a_hybrid_serves_what_needs_no_shadow(checkpoint):
                 engine.complete(random_prompt(53), {"eaacd_shadow": shadow})
         for options in (NO_SHADOW, {"decoding": "end"}, {"decoding": "cd"}):
             assert_matches_reference(engine, reference, random_prompt(53), options)
+
+
+def test_a_multimodal_model_serves_text_alone(checkpoint, tmp_path):
+    text = AutoModelForCausalLM.from_pretrained(checkpoint("gemma"))
+    vision = {"hidden_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = Gemma3Config(text_config=text.config, vision_config=vision, tie_word_embeddings=False)
+    whole = Gemma3ForConditionalGeneration(config)
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    whole.save_pretrained(build_checkpoint("gemma", tmp_path))
+    with pytest.raises(UserError, match="pass --language-model-only"), offline(tmp_path, "dola"):
+        pass
+    reference = Reference(checkpoint("gemma"))
+    with offline(tmp_path, "dola", language_model_only=True) as engine:
+        assert_matches_reference(engine, reference, random_prompt(55), {"decoding": "dola"})
 
 
 def test_layers_that_we_cannot_read(tmp_path):

@@ -105,7 +105,8 @@ def test_refuses_bad_input(refusal, checkpoint, name, rows, flags, message):
     "family, changes, message",
     [
         ("dense", {}, "is a llama model; the studies take granitemoe"),
-        ("deepseek", {"model_type": "deepseek_v2", "qk_rope_head_dim": 64}, "qk_rope_head_dim=0"),
+        ("deepseek", {"model_type": "deepseek_v2", "qk_rope_head_dim": 64}, "latent attention"),
+        ("glm", {}, "fewer families than the server takes"),
         ("llama-moe", {"gate_network": "linear"}, "lacks 3 of its tensors"),
     ],
 )

@@ -11,10 +11,17 @@ def _like_hidden_states(hidden_states, **_):
     return torch.empty_like(hidden_states, dtype=torch.bfloat16)
 
 
+def _flash_attention_3(query, key, value, new_key, new_value, query_for_values, out, *_):
+    if out is None:  # as latent attention calls it
+        out = query.new_empty(*query.shape[:-1], value.shape[-1])
+    log_sums = query.new_empty(query.shape[1], len(query), dtype=torch.float32)
+    return out, log_sums, out, log_sums
+
+
 _OPS = {
     "_C::weak_ref_tensor": lambda x: x.new_empty_strided(x.shape, x.stride()),
     "_vllm_fa2_C::varlen_fwd": lambda query, key, value, out, *_: [out, out],
-    "_vllm_fa3_C::fwd": lambda *args: (args[6],) * 4,
+    "_vllm_fa3_C::fwd": _flash_attention_3,
     "_vllm_fa3_C::get_scheduler_metadata": lambda *_: torch.empty(1, device="cuda").int(),
     "_C::gptq_marlin_repack": lambda w, k, n, bits, *_: w.new_empty(k // 16, n * bits // 2),
     "symm_mem::two_shot_all_reduce_": lambda x, *_: x,
