@@ -61,5 +61,6 @@ if FULL:
         Case("llama-moe", "B200"),
         Case("glm-4.5-air", "H100", 2, max_num_seqs=8, kv_cache_dtype="fp8", expert_parallel=True),
         Case("minimax-m2", "H100", max_num_seqs=8),
+        Case("deepseek-v2-lite", "H100", decoding="eaacd,cad,scmoe", max_num_seqs=8),
         Case("kimi-k2", "H100", max_num_seqs=8),
     ]
