@@ -7,7 +7,7 @@ import torch
 
 from eaacd_kernels import tally
 from eaacd_vllm.messages import COUNTERS
-from eaacd_vllm.methods.base import Contrast
+from eaacd_vllm.methods.base import Contrast, Decision
 
 _ON_DEVICE = ("changed_tokens", "lambda", "masked_tokens", "masked_rows", "entropy_tokens")
 
@@ -27,7 +27,7 @@ class Counts:
     def add(self, method: str, contrast: Contrast, rows: int, length: int) -> None:
         """The first `rows` of `contrast`, whose positions are all under `length`."""
         mask = flags = None
-        if (decision := contrast.decision) is not None:
+        if isinstance(decision := contrast.decision, Decision):
             mask, flags = decision.mask[:rows, :length], decision.used_entropies[:rows]
         counts = tally(
             contrast.logits[:rows], contrast.plain[:rows], contrast.uncertainty[:rows], mask, flags

@@ -49,7 +49,7 @@ class Signaller:
         self.residuals = residuals
         self._watched: list[_Watched] = []
 
-    def watch(self, rows: dict[int, Row], plain: Tensor, decision: Decision | None = None) -> None:
+    def watch(self, rows: dict[int, Row], plain: Tensor, decision: object = None) -> None:
         """Copies what the next call, or the sampler, may overwrite. `rows` are keyed by where they
         stand in `plain` and `decision`."""
         wanted = {place: row for place, row in rows.items() if row.request.wants_risk}
@@ -57,7 +57,7 @@ class Signaller:
             return
         columns = [(r.token, r.sequence, at, i) for i, (at, r) in enumerate(wanted.items())]
         table = upload(columns, plain.device)
-        if decision is None:
+        if not isinstance(decision, Decision):
             shape = len(wanted), len(EXPERT_FEATURES)
             experts = plain.new_full(shape, math.nan, dtype=torch.float32)
         else:

@@ -10,7 +10,7 @@ from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from eaacd_vllm.engine.plan import Row
 from eaacd_vllm.engine.signals import Residuals
 from eaacd_vllm.messages import TracedSequence, TraceEntry
-from eaacd_vllm.methods.base import Contrast
+from eaacd_vllm.methods.base import Contrast, Decision, WithoutPassage
 
 _LOWEST = -9999.0  # vLLM's stand-in for −∞, which JSON lacks
 
@@ -22,8 +22,8 @@ class _PendingEntry:
         self.trace = trace
         plain = contrast.plain[row].float().log_softmax(-1)
         self.logprobs = {"plain_logprob": plain}
-        if contrast.without_passage is not None:
-            self.logprobs["logprob_without_passage"] = contrast.without_passage[row].log_softmax(-1)
+        if isinstance(decision := contrast.decision, WithoutPassage):
+            self.logprobs["logprob_without_passage"] = decision.logits[row].log_softmax(-1)
         self.fields: dict[str, Any] = {
             "plain_token_id": int(plain.argmax()),
             "lambda": float(contrast.uncertainty[row]),
@@ -33,7 +33,7 @@ class _PendingEntry:
             "penalties": [],
             "masked_positions": [],
         }
-        if (decision := contrast.decision) is not None:
+        if isinstance(decision, Decision):
             group = decision.group[row].tolist()
             groups = [[e for e, g in enumerate(group) if g == j] for j in range(max(group) + 1)]
             self.fields |= {

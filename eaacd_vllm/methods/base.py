@@ -71,12 +71,17 @@ class Decision(NamedTuple):
     used_entropies: Tensor  # [R]
 
 
+class WithoutPassage(NamedTuple):
+    """How context-aware decoding reached them."""
+
+    logits: Tensor  # [R, V]: z̃
+
+
 class Contrast(NamedTuple):
     logits: Tensor  # [R, V], float32: the method's, before any plausibility cut-off
     plain: Tensor  # [R, V]: z
     uncertainty: Tensor  # [R]: λ
-    decision: Decision | None = None
-    without_passage: Tensor | None = None  # [R, V]: z̃
+    decision: Decision | WithoutPassage | None = None
 
 
 class Skip(NamedTuple):

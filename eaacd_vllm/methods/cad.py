@@ -6,7 +6,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from eaacd_vllm.methods.base import Contrast, Method, Rows, Skip, jensen_shannon, uncertainty
+from eaacd_vllm.methods.base import (
+    Contrast,
+    Method,
+    Rows,
+    Skip,
+    WithoutPassage,
+    jensen_shannon,
+    uncertainty,
+)
 from eaacd_vllm.options import Options
 
 _ADAPTIVE = -1.0  # in place of α
@@ -18,7 +26,7 @@ class ContextAware(Method):
         z, blind = both = rows.head.project(hidden).float()
         # AdaCAD (Wang et al., 2024) takes α from how much the passage changed.
         alpha = torch.where(settings[0] < 0, jensen_shannon(*both.log_softmax(-1)), settings[0])
-        return Contrast(z.lerp(blind, -alpha[:, None]), z, uncertainty(z), without_passage=blind)
+        return Contrast(z.lerp(blind, -alpha[:, None]), z, uncertainty(z), WithoutPassage(blind))
 
     def settings(self, options: Options) -> Sequence[float]:
         return (_ADAPTIVE if options.cad_alpha == "adaptive" else options.cad_alpha,)
