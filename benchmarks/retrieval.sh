@@ -26,5 +26,7 @@ mkdir -p "$output/nq_synth"
 [[ -e $output/nq_synth/journal.jsonl ]] || cp "$output/nq_synth-run/journal.jsonl" "$output/nq_synth"
 eaacd eval --task nq_synth --data "$data" --output "$output/nq_synth" "${methods[@]}" "${shared[@]}"
 
-python "$(dirname "$0")/squad_answerable.py" "$data" "${QUESTIONS:-1000}" > "$output/squad2.jsonl"
+python "$(dirname "$0")/squad_answerable.py" "$data" 1000 > "$output/squad2.jsonl"
 eaacd eval --data "$output/squad2.jsonl" --output "$output/squad2" "${methods[@]}" "${shared[@]}"
+
+python "$(dirname "$0")/retrieval_table.py" "$output"/{nq_synth,squad2,nq_synth-run}
