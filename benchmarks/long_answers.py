@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, required=True, metavar="DIR")
     parser.add_argument("--data", type=Path, help="SQuAD 2.0, as for eaacd eval")
     parser.add_argument("--methods", nargs="+", default=["cad"])
-    parser.add_argument("--passages", type=int, default=12)
+    parser.add_argument("--passages", type=int, default=10)
     parser.add_argument("--concurrency", type=int, default=96)
     args = parser.parse_args()
     data, methods = dataset.load(TASKS["squad2"], args.data), parse_methods(args.methods)
