@@ -6,16 +6,18 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.support.compare import TOLERANCE, generated_logprobs, prompt_logprobs
+from tests.support.compare import TOLERANCE, generated_logprobs, label, prompt_logprobs
 from tests.support.server import serve
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "data/granite.json").read_text())
+CAD = json.loads((Path(__file__).parents[1] / "data/granite_cad.json").read_text())
 SPAIN = GOLDEN["next_token"][1]["prompt"]  # where EAACD changes the next token
 
 
 @pytest.fixture(scope="module")
 def granite():
-    with serve(GOLDEN["model"], "--decoding", "eaacd", "--dtype", "float32", timeout=900) as server:
+    flags = ("--decoding", "eaacd,cad", "--dtype", "float32", "--long-prefill-token-threshold", 20)
+    with serve(GOLDEN["model"], *flags, timeout=900) as server:
         yield server
 
 
@@ -50,6 +52,24 @@ def test_prompt_logprobs(granite, name):
     for entry in entries:
         index = entry["index"]
         assert served[index - 1][tokens[index]] == pytest.approx(entry[name], abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("case", CAD["cases"], ids=lambda case: label(case["options"]))
+def test_cad_cold_and_warm(granite, case):
+    """The passage straddles a block of 16 tokens and a chunk of 20."""
+    options = {"decoding": "cad", "passage": CAD["passage"]} | case["options"]
+    body = {"max_tokens": 1, "logprobs": 10, "cache_salt": label(case["options"])}
+    (cold,) = granite.complete(
+        CAD["prompt"], options | {"score_from": 40}, prompt_logprobs=10, **body
+    )
+    hits = granite.metric("vllm:prefix_cache_hits_total")
+    (warm,) = granite.complete(CAD["prompt"], options, **body)
+    assert granite.metric("vllm:prefix_cache_hits_total") >= hits + 32
+    served = prompt_logprobs(cold)[-2:] + generated_logprobs(cold) + generated_logprobs(warm)
+    for top, expected in zip(served, case["top_logprobs"] + case["top_logprobs"][-1:], strict=True):
+        assert {token: top[int(token)] for token in expected} == pytest.approx(
+            expected, abs=TOLERANCE
+        )
 
 
 def test_groups_and_masks(granite):
