@@ -16,7 +16,7 @@ ROUTES = {
 }
 # The options, then what the error must say.
 BAD = [
-    ({"decoding": "greedy"}, "decoding must be one of eaacd, dola"),
+    ({"decoding": "greedy"}, "decoding must be one of eaacd, cad, dola"),
     ({"decoding": ["eaacd"]}, "decoding must be one of"),
     ({"max_groups": 4}, "max_groups is set at start-up only"),
     ({"cd_amateur": "x"}, "cd_amateur is set at start-up only"),
