@@ -24,6 +24,8 @@ def test_a_request_gets_the_same_reply(server, exchange):
 
 def test_the_server_keeps_its_description_and_its_metrics(server):
     recorded = read(RECORDED / "server.json")
-    assert_holds(server.http.get("/v1/decoding").json(), recorded["decoding"])
+    described = server.http.get("/v1/decoding").json()
+    described["methods"].remove("cad")  # the recorded server was not asked to offer it
+    assert_holds(described, recorded["decoding"])
     exposed = server.http.get("/metrics").text
     assert [name for name in recorded["metrics"] if f"\n{name}{{" not in exposed] == []
