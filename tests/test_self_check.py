@@ -187,6 +187,7 @@ KERNEL = "model.layers.1.mlp.experts.routed_experts.quant_method"
         ("eaacd", "logits_processor", "soft_cap", 30.0, "plain linear LM head"),
         ("eaacd", "lm_head", "weight", torch.zeros(1, dtype=torch.int8), "plain linear LM head"),
         ("eaacd", ATTENTION, "kv_cache_dtype", "nvfp4", "cannot read a KV cache in nvfp4"),
+        ("eaacd", ATTENTION, "of_a_subclass", True, "cannot read this model's Changed"),
         ("eaacd", ATTENTION, "head_size_v", 16, "keys and values of one size"),
         ("eaacd", f"{ATTENTION}.impl", "alibi_slopes", torch.zeros(4), "ALiBi or soft caps"),
         ("eaacd", f"{ATTENTION}.impl", "logits_soft_cap", 50.0, "ALiBi or soft caps"),
@@ -203,7 +204,10 @@ def test_what_a_checkpoint_or_a_kernel_may_turn_out_to_be(
 
     def on_a_changed_model(self, runner, server, build=Decoder.__init__):
         part = attrgetter(path)(runner.get_model())
-        part.__class__ = type("Changed", (type(part),), {name: property(lambda _: value)})
+        if name in vars(part):
+            setattr(part, name, value)
+        else:
+            part.__class__ = type("Changed", (type(part),), {name: property(lambda _: value)})
         build(self, runner, server)
 
     monkeypatch.setattr(Decoder, "__init__", on_a_changed_model)
