@@ -135,7 +135,7 @@ def measure(model: str, suite: Suite) -> Iterator[tuple[str, dict[str, Any]]]:
             key: stack.enter_context(serve(model, *flags, *SERVERS[key], *extra))
             for key in sorted({VARIANTS[name].server for name in names})
         }
-        prompts = chat.prompts(servers["ours"])
+        prompts = chat.prompts(next(iter(servers.values())))
 
         def run(name: str, first: int, tokens: int) -> dict[str, Any]:
             variant = VARIANTS[name]
