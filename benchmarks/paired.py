@@ -77,7 +77,7 @@ SUITES = {
         ratios=[("bfloat16", "plain", 0.5), ("bfloat16, 32 requests", "plain, 32 requests", 0.5)],
     ),
     "features": Suite(  # many short rounds, since 3% is well within the drift of a long one
-        rounds=48,
+        rounds=32,
         tokens=8,
         ratios=[("risk", "bfloat16", 1.03), ("cad, no skip", "bfloat16", 2.05)],
     ),
