@@ -1,7 +1,7 @@
 """Reading vLLM's paged KV cache: what both attention kernels share."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import triton
@@ -37,6 +37,9 @@ class PagedKV(_Pages):
     ) -> Self:
         self.sinks, self.key_scale, self.value_scale = sinks, key_scale, value_scale
         return self
+
+    def _replace(self, **fields: Any) -> Self:  # type: ignore[override]
+        return super()._replace(**fields).having(self.sinks, self.key_scale, self.value_scale)
 
     def locate(self, request: Tensor | int, positions: Tensor) -> Slots:
         """The index of these positions in `keys` or `values`, which selects [positions, G, S]."""
