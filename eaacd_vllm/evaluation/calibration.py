@@ -60,7 +60,8 @@ def pair(data: Dataset, other: Dataset, warn: Warn) -> tuple[Dataset, Dataset]:
     if shared := len(other.sample) - len(fresh):
         warn(f"leaving out {shared} of --held-out: they share a question or passage with --data.")
     items = other.items + [data.items[index] for index in data.shots]
-    return data, Dataset(data.task, {PUBLISHED: items}, [], [*range(offset, len(items))], fresh)
+    shots = [*range(offset, len(items))]
+    return data, Dataset(data.task, {PUBLISHED: items}, [], shots, fresh, borrowed=len(shots))
 
 
 def tune(

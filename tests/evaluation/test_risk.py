@@ -123,6 +123,7 @@ def test_a_held_out_file_shares_the_examples_and_nothing_else(jsonl):
     asked = [held_out.items[index] for index in held_out.sample]
     assert {item.question for item in asked} == {f"q{n}" for n in range(42, 50)}
     assert held_out.prompt(asked[0]) == data.prompt(asked[0])
+    assert held_out.n_in_file == 11
     with pytest.raises(UserError, match="Every question"):
         calibration.pair(data, load(range(5)), pytest.fail)
     with pytest.raises(UserError, match="same kind"):

@@ -27,10 +27,15 @@ class Dataset:
     cues: list[cues.Cue]
     shots: list[int]  # indexes of the examples in every prompt, which are never asked
     sample: list[int]  # indexes of the items to ask, in random order
+    borrowed: int = 0  # how many of the last items are examples from another file
 
     @property
     def items(self) -> list[Item]:
         return self.variants[PUBLISHED]
+
+    @property
+    def n_in_file(self) -> int:
+        return len(self.items) - self.borrowed
 
     @property
     def multiple_choice(self) -> bool:
