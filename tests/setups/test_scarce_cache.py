@@ -2,7 +2,6 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 
@@ -16,7 +15,7 @@ from tests.support.compare import (
     random_prompt,
 )
 from tests.support.reference import Reference
-from tests.support.risk import AGREEMENT, assert_risks_agree, risk_file
+from tests.support.risk import AGREEMENT, assert_risks_agree, events, risk_file
 from tests.support.server import serve
 
 WINDOW = 20  # in the first and last of the fixture's three layers
@@ -80,9 +79,17 @@ def test_risks_in_a_mixed_batch_under_preemption(ranks):
     server, _ = ranks
     prompts = [random_prompt(90 + i, 14) for i in range(10)]
     cases = [{"risk": "report"} if i % 3 else {"decoding": "plain"} for i in range(len(prompts))]
+
+    def ask(prompt, options, streamed):
+        body = {"max_tokens": 36, "temperature": 0, "ignore_eos": True}
+        if not streamed:
+            return server.complete(prompt, options, **body)
+        *_, last = events(server, "/v1/completions", prompt=prompt, vllm_xargs=options, **body)
+        return last["choices"]
+
     before = server.metric("vllm:num_preemptions_total")
     with ThreadPoolExecutor(len(cases)) as pool:
-        choices = list(pool.map(partial(server.complete, max_tokens=36), prompts, cases))
+        choices = list(pool.map(ask, prompts, cases, [False, True] * 5))
     assert server.metric("vllm:num_preemptions_total") > before
     traced = server.complete(prompts, route="/v1/decoding/explain", max_tokens=36)
     for options, (choice,), alone in zip(cases, choices, traced, strict=True):
