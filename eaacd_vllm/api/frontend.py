@@ -147,7 +147,7 @@ def hook_http() -> None:
     from vllm.entrypoints.launchers import app as launcher
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-    from vllm.entrypoints.openai.decisions.strategies import NextTokenStrategy
+    from vllm.entrypoints.openai.decisions import strategies
     from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
     from vllm.entrypoints.serve.engine.serving import BaseServing
 
@@ -179,14 +179,12 @@ def hook_http() -> None:
                 raise UserError("For this model, risk=decline needs /v1/chat/completions.")
         return generate(self, **kwargs)
 
-    # This route has no options, and a label outside a method's cut-off would have no score.
-    scoring.SamplingParams = functools.partial(SamplingParams, extra_args=_STOCK)
+    # These routes have no options, and a label outside a method's cut-off would have no score.
+    for route in (scoring, strategies):
 
-    @wrap(NextTokenStrategy, "_sampling_params")  # the same holds for the decisions routes
-    def _(make: Any, *args: Any, **kwargs: Any) -> SamplingParams:
-        params = make(*args, **kwargs)
-        params.extra_args = dict(_STOCK)
-        return params
+        @wrap(route, "SamplingParams")
+        def _(make: Any, extra_args: Any = None, **fields: Any) -> SamplingParams:
+            return make(extra_args=(extra_args or {}) | _STOCK, **fields)
 
     for protocol in (CompletionRequest, ChatCompletionRequest):
 

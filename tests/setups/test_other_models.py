@@ -1,5 +1,7 @@
 """Models without experts, or with attention that we cannot read, serve what needs neither."""
 
+import json
+
 import pytest
 from transformers import (
     AutoModelForCausalLM,
@@ -13,6 +15,8 @@ from tests.support.checkpoints import build_checkpoint
 from tests.support.compare import assert_matches_reference, random_prompt
 from tests.support.offline import offline
 from tests.support.reference import Reference
+from tests.support.risk import risk_file
+from tests.support.server import serve
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CAD = {"decoding": "cad", "passage_tokens": [3, 12]}
@@ -45,6 +49,22 @@ def test_dense(checkpoint, name):
     with offline(checkpoint(name), "cad,cd,dola,end", decoding_config=config) as engine:
         for options in (CAD, CAD | {"cad_shadow": "reencode"}, *others):
             assert_matches_reference(engine, reference, random_prompt(52), options)
+
+
+def test_decisions_are_plain_whatever_the_servers_defaults(tmp_path):
+    """These defaults would leave at most one label a score, and then withhold it."""
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)  # each label must be one token
+    model = build_checkpoint("qwen3-dense", tmp_path / "model", vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(model)
+    config = {"plausibility": 1, "risk": "decline", "risk_threshold": 0}
+    flags = ("--decoding", "dola", "--kv-cache-memory-bytes", 2**26, "--decoding-config")
+    options = json.dumps(config | {"risk_model": risk_file(tmp_path, model, "dola:plausibility=1")})
+    with serve(model, *flags, options) as server:
+        question = {"type": "predicate", "instructions": "Is it?"}
+        reply = server.post("/v1/decisions", input="Hello", questions=[question])
+        assert 0 < reply.raise_for_status().json()["answers"][0]["probability"] < 1
+        asked = server.metric("eaacd_requests_total")
+        assert server.metric("eaacd_requests_total", method="plain") == asked == 1
 
 
 def test_the_skips_bound_takes_each_norms_own_gains():
