@@ -118,7 +118,8 @@ class DecodingRunner(Runner):
             raise RuntimeError("vLLM sampled without the model's compute_logits.")
         sampled, names = output[0].sampled_token_ids[:, 0], input_batch.req_ids
         self.decoder.traces.record(logits, sampled, names)
-        signals = self.decoder.signaller.collect(logits, sampled)
+        masked = grammar_output is not None or self.masked_token_ids is not None
+        signals = self.decoder.signaller.collect(logits, sampled, masked)
         self._signals = {names[sequence]: values for sequence, values in signals.items()}
         return output
 

@@ -66,19 +66,18 @@ class Signaller:
         copy = plain.index_select(0, table[2])
         self._watched.append(_Watched([*wanted.values()], table, copy, experts))
 
-    def collect(self, logits: Tensor, sampled: Tensor) -> dict[int, Tensor]:
+    def collect(self, logits: Tensor, sampled: Tensor, masked: bool) -> dict[int, Tensor]:
         """By request of the batch. The copy to the host is queued ahead of that of the `sampled`
-        tokens [requests], so its result is valid by the time that they are."""
+        tokens [requests], so its result is valid by the time that they are. `masked` says that
+        vLLM has since banned tokens in `logits`."""
         found: dict[int, Tensor] = {}
         while self._watched:
             rows, (tokens, requests, _, order), plain, experts = self._watched.pop()
             chosen = sampled.index_select(0, requests)
-            columns = [
-                token_scores(plain, order, chosen),
-                token_scores(logits, requests, chosen)[:, :1],
-                experts,
-                self.residuals.scores(tokens)[:, None],
-            ]
+            scores = served = token_scores(plain, order, chosen)
+            if masked or rows[0].request.contrasts:
+                served = token_scores(logits, requests, chosen)
+            columns = [scores, served[:, :1], experts, self.residuals.scores(tokens)[:, None]]
             on_host = torch.cat(columns, 1).to("cpu", non_blocking=True)
             found |= {row.sequence: signals for row, signals in zip(rows, on_host, strict=True)}
         return found

@@ -15,8 +15,8 @@ _BLOCK_V = 8192
 def token_scores_torch(logits: Tensor, places: Tensor, tokens: Tensor) -> Tensor:
     """[R, 3] for the rows `places` [R] of `logits` [N, V]: the log-probability of `tokens` [R], λ,
     and whether another token is on top."""
-    log_p = logits[places].float().log_softmax(-1)
-    weight = torch.special.entr(log_p.exp()).sum(-1) / math.log(logits.shape[-1])
+    log_p = logits.index_select(0, places).float().log_softmax(-1)
+    weight = log_p.exp().mul_(log_p).nansum(-1) / -math.log(logits.shape[-1])  # 0 · −∞ is 0
     own = log_p.gather(1, tokens[:, None].long())[:, 0]
     return torch.stack([own, weight, log_p.argmax(-1) != tokens], -1)
 
