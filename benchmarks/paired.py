@@ -76,11 +76,9 @@ SUITES = {
         tokens=12,
         ratios=[("bfloat16", "plain", 0.5), ("bfloat16, 32 requests", "plain, 32 requests", 0.5)],
     ),
-    "features": Suite(  # many short rounds, since 3% is well within the drift of a long one
-        rounds=32,
-        tokens=8,
-        ratios=[("risk", "bfloat16", 1.03), ("cad, no skip", "bfloat16", 2.05)],
-    ),
+    # Many short rounds, since 3% is well within the drift of a long one.
+    "risk": Suite(rounds=200, tokens=8, ratios=[("risk", "bfloat16", 1.03)]),
+    "cad": Suite(rounds=32, tokens=8, ratios=[("cad, no skip", "bfloat16", 2.05)]),
     "stock": Suite(
         rounds=8,
         tokens=16,
@@ -157,7 +155,8 @@ def summary(rounds: dict[str, list[dict[str, Any]]], suite: Suite) -> Iterator[d
 
     for *pair, limit in suite.ratios:
         ms, base_ms = (each(name, "ms").sum() / each(name, "steps").sum() for name in pair)
-        by_round = np.divide(*(each(name, "ms") / each(name, "steps") for name in pair))
+        ours, base = (each(name, "ms") / each(name, "steps") for name in pair)
+        by_round, error = ours / base, (ours - base * ms / base_ms).std() / base_ms
         tokens, skipped = (each(pair[0], key).sum() for key in ("contrast_tokens", "skipped"))
         yield {
             "variant": pair[0],
@@ -166,6 +165,7 @@ def summary(rounds: dict[str, list[dict[str, Any]]], suite: Suite) -> Iterator[d
             "its baseline": base_ms,
             "share skipped": skipped / tokens if tokens else None,
             "ratio": ms / base_ms,
+            "standard error": error / (len(base) - 1) ** 0.5 if len(base) > 1 else None,
             "lowest round": by_round.min(),
             "highest round": by_round.max(),
             "at most": limit,
