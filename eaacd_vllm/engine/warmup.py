@@ -90,7 +90,7 @@ def rehearse(runner: Runner, decoder: Decoder) -> None:
             size,
             lambda plain, _: plain.to(torch.float32, copy=True),
         )
-        decoder.signaller.collect(logits, logits.new_zeros(size, dtype=torch.int64))
+        decoder.signaller.collect(logits, logits.new_zeros(size, dtype=torch.int64), masked=True)
         del logits
 
     reencoders = [r.options.declaration for r in requests if r.call.shadow == "reencode"]
