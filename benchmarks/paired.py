@@ -54,7 +54,8 @@ VARIANTS = {
     "no skip, no shadow": Variant({"eaacd_skip": "off", "eaacd_shadow": "none"}),
     "stock": Variant({}, "stock"),
     "bfloat16": Variant(PLAIN, "bfloat16"),
-    "risk": Variant(PLAIN | {"risk": "report"}, "bfloat16"),
+    "risk": Variant(PLAIN | {"risk": "report"}),
+    "risk, bfloat16": Variant(PLAIN | {"risk": "report"}, "bfloat16"),
     "cad, no skip": Variant(
         {"decoding": "cad", "passage_tokens": [1, 20], "cad_skip": "off"}, "bfloat16"
     ),
@@ -77,7 +78,8 @@ SUITES = {
         ratios=[("bfloat16", "plain", 0.5), ("bfloat16, 32 requests", "plain, 32 requests", 0.5)],
     ),
     # Many short rounds, since 3% is well within the drift of a long one.
-    "risk": Suite(rounds=200, tokens=8, ratios=[("risk", "bfloat16", 1.03)]),
+    "risk": Suite(rounds=64, tokens=8, ratios=[("risk", "plain", 1.03)]),
+    "risk-bfloat16": Suite(rounds=200, tokens=8, ratios=[("risk, bfloat16", "bfloat16", 1.03)]),
     "cad": Suite(rounds=32, tokens=8, ratios=[("cad, no skip", "bfloat16", 2.05)]),
     "stock": Suite(
         rounds=8,
@@ -128,7 +130,8 @@ def measure(model: str, suite: Suite) -> Iterator[tuple[str, dict[str, Any]]]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         probe = np.ones(AutoConfig.from_pretrained(model).hidden_size)
         config = {"risk_model": risk_file(folder, model, "plain", probe)}
-        extra = ("--decoding-config", json.dumps(config)) if "risk" in names else ()
+        risky = any("risk" in VARIANTS[name].xargs for name in names)
+        extra = ("--decoding-config", json.dumps(config)) if risky else ()
         servers = {
             key: stack.enter_context(serve(model, *flags, *SERVERS[key], *extra))
             for key in sorted({VARIANTS[name].server for name in names})
