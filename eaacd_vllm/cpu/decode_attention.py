@@ -1,4 +1,4 @@
-"""Attention for requests with few new tokens, read straight from a bfloat16 cache.
+"""Attention for requests with few new tokens, read straight from the cache.
 
 PyTorch would copy each request's keys and values out of their blocks, and then spend longer on
 setting up its kernel than on the sums.
@@ -19,14 +19,16 @@ _NOTHING_HIDDEN, _NOTHING_FRESH = torch.empty(0, 0, dtype=torch.bool), torch.emp
 
 
 @compiled
-def _widen(bits: np.uint16) -> np.float32:
-    return np.uint32(np.uint32(bits) << 16).view(np.float32)
+def _widen(stored: np.uint16 | np.float32) -> np.float32:
+    if isinstance(stored, np.float32):  # decided when compiling
+        return stored
+    return np.uint32(np.uint32(stored) << 16).view(np.float32)
 
 
 @compiled
 def _attend(
     queries: NDArray,  # [tokens, heads, D], float32 and scaled; each is replaced by its result
-    keys: NDArray,  # [blocks, kv heads, block size, D], as bits
+    keys: NDArray,  # [blocks, kv heads, block size, D], float32 or the bits of bfloat16
     values: NDArray,
     table: NDArray,  # [requests, blocks]
     requests: NDArray,  # [decoding requests, 4]: row of `table`, token, first key, end of keys
@@ -85,8 +87,9 @@ def decode_attention(
     fresh: Tensor = _NOTHING_FRESH,
 ) -> Tensor:
     """[tokens, heads, D] in float32, of which only the tokens of `requests` mean anything."""
-    out = query.float().contiguous().mul_(scale)
-    caches = (cache.view(torch.uint16).numpy() for cache in (key_cache, value_cache))
+    out = (query.float() * scale).contiguous()
+    stored = torch.uint16 if key_cache.dtype == torch.bfloat16 else torch.float32
+    caches = (cache.view(stored).numpy() for cache in (key_cache, value_cache))
     sinks = out.new_full([query.shape[1]], -torch.inf) if sinks is None else sinks.detach().float()
     arrays = out.numpy(), *caches, table.contiguous().numpy(), np.array(requests), sinks.numpy()
     keys = query.shape[1] * sum(end - first for *_, first, end in requests)

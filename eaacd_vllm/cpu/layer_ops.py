@@ -5,6 +5,7 @@ from torch import Tensor
 
 from eaacd_kernels import fp8
 from eaacd_kernels.dense import dense_attention
+from eaacd_vllm.cpu.in_place import is_read_in_place
 from eaacd_vllm.cpu.registry import op, spans
 
 _FEW_TOKENS = 4  # new in a request; up to here, reading the cache for each beats copying it once
@@ -93,7 +94,7 @@ def cpu_attention_with_kv_cache(
         (row, start, end, max(0, length - (end - start) - window + 1) if window > 0 else 0, length)
         for row, (length, start, end) in enumerate(spans(seq_lens, query_start_loc))
     ]
-    if key_cache.dtype == torch.bfloat16:
+    if is_read_in_place(key_cache):
         from eaacd_vllm.cpu.decode_attention import decode_attention  # Numba is slow to import
 
         decoding = [

@@ -14,6 +14,9 @@ from eaacd_vllm.cpu.layer_ops import cpu_attention_with_kv_cache
 
 SCALE = 0.4
 SINKS = torch.arange(-2.0, 10, 2)
+each_dtype = pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)]
+)
 
 
 @pytest.fixture
@@ -24,8 +27,8 @@ def two_threads():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
-@pytest.mark.parametrize(("kv_heads", "size", "block_size"), [(6, 64, 16), (2, 20, 5)])
+@each_dtype
+@pytest.mark.parametrize(("kv_heads", "size", "block_size"), [(6, 96, 16), (2, 20, 5)])
 @pytest.mark.parametrize(("window", "sinks"), [(-1, None), (1, None), (21, None), (21, SINKS)])
 @pytest.mark.parametrize(
     "requests",  # each one's new tokens and length
@@ -56,27 +59,29 @@ def test_attention(
         total = odds.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
         exact.append(torch.einsum("hts,shd->thd", odds / total, values))
 
-    out = torch.empty(query.shape, dtype=dtype)
+    out, asked = torch.empty(query.shape, dtype=dtype), query.clone()
     cpu_attention_with_kv_cache(
         *(query, *cache.unbind(2), out, torch.tensor(starts), torch.tensor(lengths), SCALE, True),
         *(None, window, table, 0, torch.empty(0), sinks, None, 1, 1, "auto"),
     )
     torch.testing.assert_close(out.double(), torch.cat(exact), atol=tolerance, rtol=tolerance)
+    assert torch.equal(query, asked)
 
 
+@each_dtype
 @pytest.mark.parametrize(("window", "sinks"), [(10**6, None), (1, None), (21, SINKS)])
 @pytest.mark.parametrize("hidden_share", [None, 0.5, 1])
-def test_the_shadow_matches_its_twin(window, sinks, hidden_share):
+def test_the_shadow_matches_its_twin(dtype, tolerance, window, sinks, hidden_share):
     torch.manual_seed(0)
-    keys, values = torch.randn(2, 24, 2, 5, 20).bfloat16()
+    keys, values = torch.randn(2, 24, 2, 5, 20).to(dtype)
     cache = PagedKV(keys, values, torch.randperm(24).int().view(2, 12), SCALE, window).having(sinks)
-    query, key, value = torch.randn(4, 10, 20).bfloat16().split([6, 2, 2], 1)
+    query, key, value = torch.randn(4, 10, 20).to(dtype).split([6, 2, 2], 1)
     rows = torch.tensor([1, 0, 0, 1]), torch.tensor([59, 0, 17, 30])
     mask = hidden_share and torch.rand(4, 64) < hidden_share
     ours, twins = torch.empty(2, *query.shape, dtype=query.dtype)
     shadow_attention(query, key, value, cache, *rows, mask, ours)
     masked_attention_torch(query, key, value, cache, *rows, mask, twins)
-    torch.testing.assert_close(ours, twins, atol=2e-2, rtol=2e-2)
+    torch.testing.assert_close(ours, twins, atol=tolerance, rtol=tolerance)
 
 
 def test_many_scores_are_taken_a_few_rows_at_a_time(monkeypatch):

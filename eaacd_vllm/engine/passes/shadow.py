@@ -10,6 +10,7 @@ from eaacd_kernels import masked_attention
 from eaacd_kernels.backend import uses_triton
 from eaacd_kernels.dense import dense_attention
 from eaacd_kernels.paged import PagedKV
+from eaacd_vllm.cpu.in_place import is_read_in_place
 from eaacd_vllm.engine.passes.kv import Caches
 from eaacd_vllm.engine.taps import AttentionLayer, SidePass
 
@@ -39,7 +40,7 @@ class QueryShadow(SidePass):
 
 def _suits_numba(cache: PagedKV) -> bool:
     on_cpu = not uses_triton(cache.keys.device)
-    return on_cpu and cache.keys.dtype == torch.bfloat16 and cache.keys.shape == cache.values.shape
+    return on_cpu and cache.keys.shape == cache.values.shape and is_read_in_place(cache.keys)
 
 
 @dataclass
