@@ -64,7 +64,7 @@ VARIANTS = {
 }
 SUITES = {
     "skip": Suite(
-        rounds=8,
+        rounds=16,
         tokens=48,
         ratios=[
             ("default", "plain", 1.6),
