@@ -1,5 +1,5 @@
 # The tag must match the vllm pin in pyproject.toml.
-FROM vllm/vllm-openai:v0.35.0
+FROM vllm/vllm-openai:v0.36.0
 
 # Mounted, not copied, so that the source leaves no layer behind.
 RUN --mount=type=bind,target=/src uv pip install --system --no-cache /src

@@ -6,13 +6,13 @@ configured. The flags travel in `additional_config`, which vLLM passes to all it
 
 import argparse
 import functools
-from importlib.metadata import version
 from typing import Any
 
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.options import ALWAYS_OFFERED, METHOD_NAMES, parse_server_options
+from eaacd_vllm.upstream import releases
 
-VLLM_VERSION = "0.35.0"
+VLLM_VERSION = f"{releases.SUPPORTED[-1]}.0"  # the newest; the Dockerfile builds on it
 _ARGUMENTS = ("decoding", "decoding_config")
 
 
@@ -20,17 +20,13 @@ _ARGUMENTS = ("decoding", "decoding_config")
 def register() -> None:
     from vllm.engine.arg_utils import EngineArgs
 
-    if _vllm_is_supported():
+    if releases.is_supported():
         from eaacd_vllm.models import register_models
 
         register_models()
     _accept_flags(EngineArgs)
     _accept_keywords(EngineArgs)
     _configure_engines(EngineArgs)
-
-
-def _vllm_is_supported() -> bool:
-    return version("vllm").partition("+")[0] == VLLM_VERSION
 
 
 def _accept_flags(engine_args: Any) -> None:
@@ -118,13 +114,9 @@ def _configure(args: Any, create_config: Any, serving: bool) -> Any:
     decoding, config = (extra.get(key) for key in _ARGUMENTS)
     if decoding is None and config is not None:
         raise UserError("--decoding-config needs --decoding, for example --decoding eaacd.")
-    if not _vllm_is_supported():
-        if decoding is None:
-            return create_config()
-        raise UserError(
-            f"--decoding needs vllm=={VLLM_VERSION}, but {version('vllm')} is installed; "
-            f"install vllm=={VLLM_VERSION}."
-        )
+    if decoding is None and not releases.is_supported():
+        return create_config()
+    releases.check_release()
 
     from eaacd_vllm.api import frontend, startup
 

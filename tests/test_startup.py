@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import eaacd_vllm
-from eaacd_vllm import cpu, plugin
+from eaacd_vllm import cpu
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.upstream import releases
 from tests.support.checkpoints import build_checkpoint
 from tests.support.server import VLLM, environment, free_port
 
@@ -102,8 +103,8 @@ def test_the_rust_front_end(checkpoint, monkeypatch):
 
 
 def test_another_vllm_version(checkpoint, monkeypatch):
-    monkeypatch.setattr(plugin, "VLLM_VERSION", "0.34.0")
-    with pytest.raises(UserError, match="needs vllm==0.34.0, but 0.35.0 is installed"):
+    monkeypatch.setattr(releases, "version", lambda package: "0.34.1")
+    with pytest.raises(UserError, match="works with vLLM 0.35 and 0.36, but 0.34.1 is installed"):
         configure(checkpoint("qwen"))
     assert "eaacd" not in configure(checkpoint("qwen"), None).parallel_config.worker_cls
 

@@ -40,11 +40,11 @@ class _Tallying:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stock, name)
 
-    def update_from_output(self, step: Any) -> None:
+    def update_from_output(self, step: Any, *args: Any) -> None:
         if step.prompt_token_id_logprobs is not None:  # where `engine.runner` put the signals
             self.tally.add(Signals(*step.prompt_token_id_logprobs.tolist()))
             step.prompt_token_id_logprobs = None
-        self.stock.update_from_output(step)
+        self.stock.update_from_output(step, *args)
 
 
 def judge_answers(processor: OutputProcessor, model: RiskModel, model_name: str) -> None:

@@ -7,6 +7,8 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
+from eaacd_vllm.upstream import releases
+
 if TYPE_CHECKING:  # vllm.config imports this module
     from vllm.config import VllmConfig
 
@@ -55,7 +57,7 @@ class TorchCpuPlatform(CpuPlatform):
         from vllm.config import CompilationMode
 
         compilation = vllm_config.compilation_config
-        if compilation.mode is None:  # compiling needs a C++ toolchain and takes minutes
+        if releases.is_unset(compilation.mode):  # compiling needs a C++ toolchain and takes minutes
             compilation.mode = CompilationMode.NONE
         compilation.custom_ops = ["none"]  # every CustomOp takes its PyTorch path
         vllm_config.kernel_config.enable_jit_warmup = False
