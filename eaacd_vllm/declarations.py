@@ -91,6 +91,9 @@ class _Eaacd(OptionSet):
     eaacd_threshold: float | None = Field(
         default=None, ge=0, le=1, description="a number from 0 to 1"
     )
+    eaacd_flatten: Literal["auto", "on", "off"] = Field(
+        default="auto", description="auto, on or off"
+    )
     eaacd_gates: Literal["group", "raw"] = Field(default="group", description="group or raw")
     eaacd_experts: Literal["all", "routed"] = Field(default="all", description="all or routed")
     eaacd_reliability: Literal["full", "confidence", "consistency", "router"] = Field(

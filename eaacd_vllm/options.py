@@ -6,7 +6,7 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, create_model
 
@@ -78,12 +78,13 @@ class StartupOptions(*(d.startup for d in _DECLARED if d.startup), _Amateurs):  
         default=None, description="the path of a file from `eaacd tune --risk`"
     )
     risk_layers: list[_Index] = Field(default=[], description="a list of layer numbers")
+    self_check: Literal["refuse", "warn"] = Field(default="refuse", description="refuse or warn")
     max_reencode_len: int = Field(default=2048, ge=1, description="a whole number above 0")
     max_reencode_tokens: int = Field(default=262_144, ge=1, description="a whole number above 0")
 
 
 _KEYS = (*Options.model_fields, *StartupOptions.model_fields)
-_SWITCHES = [key for key, field in Options.model_fields.items() if field.default in ("on", "off")]
+_SWITCHES = [k for k, field in Options.model_fields.items() if "off" in get_args(field.annotation)]
 _OUR_PREFIX = re.compile(
     "|".join(rf"{re.escape(d.name)}(\b|_)" for d in _DECLARED if d.options and d.owns_prefix)
 )

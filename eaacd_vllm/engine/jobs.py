@@ -70,7 +70,7 @@ class Jobs:
             view = EngineRows(batch, declared, weak, hidden, length, *table[:4])
             return self.methods[call.method](view, table[4:].view(torch.float32), call.variant)
 
-        columns = [(*row.place, row.request.slot, *row.request.settings) for row in rows]
+        columns = [(*row.place, row.request.slot, *row.settings) for row in rows]
         padding = (*last.place, last.request.slot, *last.request.padding)
         return Job(kind, columns, padding, compute, load)
 

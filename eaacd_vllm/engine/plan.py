@@ -27,7 +27,8 @@ class Request:
 
     options: Options
     call: Call
-    settings: tuple[int, ...]  # as a table holds them
+    settings: tuple[int, ...]  # of generated tokens, as a table holds them
+    prompt_settings: tuple[int, ...]
     padding: tuple[int, ...]
     rank: int  # of its weak routing
     skip: Skip
@@ -45,6 +46,7 @@ class Request:
         scored_len: int = 0,
         top_only: bool = False,
         slot: int = 0,
+        temperature: float = 0.0,
     ) -> "Request":
         """`scored_len` is the prompt's length if its log-probabilities are wanted. `top_only` says
         that vLLM reads nothing from its logits but their top token."""
@@ -55,6 +57,7 @@ class Request:
         return cls(
             options,
             Call(options.decoding, method.variant(options), declared.shadow_of(options)),
+            bits(method.settings(method.when_sampling(options) if temperature else options)),
             bits(method.settings(options)),
             bits(method.padding(options)),
             declared.rank_of(options),
@@ -77,6 +80,11 @@ class Row(NamedTuple):
     token: int  # among the batch's tokens
     sequence: int  # among its requests
     position: int
+    scored: bool = False
+
+    @property
+    def settings(self) -> tuple[int, ...]:
+        return self.request.prompt_settings if self.scored else self.request.settings
 
     @property
     def place(self) -> tuple[int, int, int]:
@@ -92,9 +100,9 @@ class Span(NamedTuple):
     positions: range
     samples: bool  # false until the last chunk of its prefill
 
-    def row(self, position: int) -> Row:
+    def row(self, position: int, scored: bool = False) -> Row:
         token = self.first_token + position - self.positions.start
-        return Row(self.request, token, self.sequence, position)
+        return Row(self.request, token, self.sequence, position, scored)
 
 
 def spans(input_batch: Any, requests: dict[str, Request]) -> list[Span]:
@@ -122,9 +130,8 @@ def scored_rows(batch: Iterable[Span]) -> list[Row]:
     rows: list[Row] = []
     for span in batch:
         wanted, present = span.request.scored, span.positions
-        rows += map(
-            span.row, range(max(wanted.start, present.start), min(wanted.stop, present.stop))
-        )
+        both = range(max(wanted.start, present.start), min(wanted.stop, present.stop))
+        rows += (span.row(position, scored=True) for position in both)
     return rows
 
 

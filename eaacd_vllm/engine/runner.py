@@ -81,6 +81,7 @@ class DecodingRunner(Runner):
                 new.prompt_len if asks and not resumed else 0,
                 reads_top_only(self, params, slot),
                 slot,
+                params.temperature,
             )
             if request.contrasts or request.wants_risk:
                 self._requests[new.req_id] = request

@@ -106,6 +106,11 @@ class Method:
         """`settings` [options, R] holds each row's `self.settings`; all rows share `variant`."""
         raise NotImplementedError
 
+    def when_sampling(self, options: Options) -> Options:
+        """The options for tokens that are generated at a temperature above 0. Only those that
+        reach `settings` and `skip` may differ from the request's own."""
+        return options
+
     def settings(self, options: Options) -> Sequence[float]:
         """The options that may differ between the rows of one call."""
         return ()

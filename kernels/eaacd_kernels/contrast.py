@@ -6,6 +6,8 @@ are close to each other, so their differences survive bfloat16 where they themse
     G_j = KL(softmax(c) ‖ softmax(c_j)) = lse(c_j) − lse(c) − E_c[c_j − c]
     λ = entropy(softmax(z)) / ln V
     logits = (1 − λ)·z + λ·(p_r − Σ (G_j / ΣG)·c_j)
+
+Unflattened logits are those divided by max(1 − λ, `LEAST_DIVISOR`).
 """
 
 import math
@@ -18,6 +20,7 @@ from torch import Tensor
 
 from eaacd_kernels.backend import dispatch
 
+LEAST_DIVISOR = 0.01
 _BLOCK_V = 2048
 
 
@@ -28,11 +31,15 @@ class Contrasted(NamedTuple):
 
 
 def contrast_torch(
-    projected: Tensor, low_groups: Tensor, min_lambda: Tensor | None = None
+    projected: Tensor,
+    low_groups: Tensor,
+    min_lambda: Tensor | None = None,
+    unflatten: Tensor | None = None,
 ) -> Contrasted:
     """Contrast each row with its first `low_groups` [R] low groups.
 
-    A row whose λ is under its `min_lambda` [R] keeps z.
+    A row whose λ is under its `min_lambda` [R] keeps z. One whose `unflatten` [R] is above 0 gets
+    unflattened logits.
     """
     z, high, routed = projected[:, :3].float().unbind(1)
     low = projected[:, 3:].float()
@@ -46,6 +53,8 @@ def contrast_torch(
     shares = shares / shares.sum(-1, keepdim=True).clamp(min=1e-30)
     weight = uncertainty if min_lambda is None else uncertainty * (uncertainty >= min_lambda)
     logits = torch.lerp(z, routed - (shares[:, None] @ low)[:, 0], weight[:, None])
+    if unflatten is not None:
+        logits /= (1 - weight * (unflatten > 0)).clamp(min=LEAST_DIVISOR)[:, None]
     return Contrasted(logits, uncertainty, penalties)
 
 
@@ -97,6 +106,7 @@ def _contrast_kernel(
     summaries: tl.tensor,
     low_groups: tl.tensor,
     min_lambda: tl.tensor,
+    unflatten: tl.tensor,
     logits: tl.tensor,
     out_uncertainty: tl.tensor,
     out_penalties: tl.tensor,
@@ -104,6 +114,7 @@ def _contrast_kernel(
     slot_stride: int,
     vocab: int,
     log_vocab: float,
+    least_divisor: float,
     J: tl.constexpr,
     BLOCK_V: tl.constexpr,
     BLOCK_TILES: tl.constexpr,
@@ -145,11 +156,16 @@ def _contrast_kernel(
     z = tl.load(source, inside, 0.0).to(tl.float32)
     routed = tl.load(source + 2 * slot_stride, inside, 0.0).to(tl.float32)
     result = (1 - uncertainty) * z + uncertainty * (routed - low)
+    if unflatten is not None:
+        result /= tl.maximum(1 - uncertainty * (tl.load(unflatten + row) > 0), least_divisor)
     tl.store(logits + row * vocab + token, result, inside)
 
 
 def contrast_triton(
-    projected: Tensor, low_groups: Tensor, min_lambda: Tensor | None = None
+    projected: Tensor,
+    low_groups: Tensor,
+    min_lambda: Tensor | None = None,
+    unflatten: Tensor | None = None,
 ) -> Contrasted:
     rows, slots, vocab = projected.shape
     tiles, lows = triton.cdiv(vocab, _BLOCK_V), slots - 3
@@ -161,10 +177,10 @@ def contrast_triton(
         summaries.new_empty(rows, lows),
     )
     _contrast_summary_kernel[(rows, tiles)](projected, summaries, *shape, lows, _BLOCK_V)
+    settings = (None if x is None else x.contiguous() for x in (low_groups, min_lambda, unflatten))
     _contrast_kernel[(rows, tiles)](
-        projected, summaries, low_groups.contiguous(),
-        None if min_lambda is None else min_lambda.contiguous(), *result, *shape, math.log(vocab),
-        lows, _BLOCK_V, triton.next_power_of_2(tiles),
+        projected, summaries, *settings, *result, *shape, math.log(vocab), LEAST_DIVISOR, lows,
+        _BLOCK_V, triton.next_power_of_2(tiles),
     )  # fmt: skip
     return result
 

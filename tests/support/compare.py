@@ -18,6 +18,7 @@ EAACD_CASES = [
     {"eaacd_groups": 8},
     {"eaacd_beta": 1.5},
     {"eaacd_threshold": 0.08},
+    {"eaacd_flatten": "off"},
     {"eaacd_gates": "raw"},
     {"eaacd_experts": "routed"},
     {"eaacd_reliability": "confidence"},

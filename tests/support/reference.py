@@ -23,6 +23,7 @@ DEFAULTS = {
     "eaacd_groups": 3,
     "eaacd_beta": 3.0,
     "eaacd_threshold": None,
+    "eaacd_flatten": "on",  # as `auto` is for greedy tokens and prompt scores
     "eaacd_gates": "group",
     "eaacd_experts": "all",
     "eaacd_reliability": "full",
@@ -123,6 +124,8 @@ class Reference:
 
         weight = step.uncertainty * (step.uncertainty >= options["eaacd_min_lambda"])
         step.logits = (1 - weight) * step.plain + weight * (high_logits - low_logits)
+        if options["eaacd_flatten"] == "off":
+            step.logits /= max(1 - weight, 0.01)
         step.trace = {
             "high_group": high,
             "low_groups": lows,

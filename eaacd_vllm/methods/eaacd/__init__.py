@@ -45,9 +45,17 @@ class Eaacd(Method):
         projected = rows.head.project(mixed)
 
         # 9. The result.
-        logits, uncertainty, penalties = contrast(projected, group.amax(-1), options.min_lambda)
+        logits, uncertainty, penalties = contrast(
+            projected, group.amax(-1), options.min_lambda, options.unflatten
+        )
         decision = Decision(group, reliability, penalties, mask, used_entropies)
         return Contrast(logits, projected[:, 0], uncertainty, decision)
+
+    def when_sampling(self, options: Options) -> Options:
+        """The factor 1 − λ flattens the distribution, which harms a sample and not an argmax."""
+        if options.eaacd_flatten != "auto":
+            return options
+        return options.model_copy(update={"eaacd_flatten": "off"})
 
     def settings(self, options: Options) -> Sequence[float]:
         return Settings.row(options)

@@ -21,6 +21,7 @@ class Settings(NamedTuple):
     consistency: Tensor
     always_entropies: Tensor  # or -1 for never
     min_lambda: Tensor | None = None
+    unflatten: Tensor | None = None
 
     @staticmethod
     def row(options: Options) -> tuple[float, ...]:
@@ -34,12 +35,13 @@ class Settings(NamedTuple):
             options.eaacd_reliability in ("full", "consistency"),
             options.eaacd_entropies == "always",
             options.eaacd_min_lambda,
+            options.eaacd_flatten == "off",
         )
 
     @staticmethod
     def padding(options: Options) -> tuple[float, ...]:
-        *others, _, min_lambda = Settings.row(options)
-        return (*others, -1, min_lambda)
+        *others, _, min_lambda, unflatten = Settings.row(options)
+        return (*others, -1, min_lambda, unflatten)
 
     @classmethod
     def of(cls, options: Sequence[Options], device: torch.device | str = "cpu") -> "Settings":
