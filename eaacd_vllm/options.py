@@ -1,4 +1,4 @@
-"""Reads and validates the options that methods declare. Imports neither vLLM nor PyTorch."""
+"""Reads and validates what methods and observers declare. Imports neither vLLM nor PyTorch."""
 
 import difflib
 import json
@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, c
 
 from eaacd_vllm.declarations import DEFAULT, PLAIN, Declaration, OptionSet, declarations
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.observers import ObserverDeclaration, observer_declarations
 
 METHOD_NAMES: tuple[str, ...] = tuple(declarations())
 MethodName: Any = Literal[METHOD_NAMES]
@@ -19,6 +20,7 @@ CONFIG_VERSION = 1
 MARKS = ("passage", "passage_tag", "passage_tokens")  # the ways to mark a passage
 
 _DECLARED = declarations().values()
+_OBSERVERS = observer_declarations().values()
 ALWAYS_OFFERED = tuple(d.name for d in _DECLARED if d.always_offered)
 _CAPS = {key: cap for d in _DECLARED for key, cap in d.caps.items()}
 
@@ -41,18 +43,12 @@ class _Shared(OptionSet):
         default=None, min_length=2, description="a list of token indices: start, end, start, end"
     )
 
-    risk: Literal["off", "report", "decline"] = Field(
-        default="off", description="off, report or decline"
-    )
-    risk_threshold: float | None = Field(
-        default=None, ge=0, le=1, description="a number from 0 to 1"
-    )
-    decline_text: str = Field(
-        default="I don't know.", max_length=10_000, description="a text of up to 10,000 characters"
-    )
+
+_REQUEST_SETS = [d.options for d in (*_OBSERVERS, *reversed(_DECLARED)) if d.options]
+_STARTUP_SETS = [d.startup for d in (*_DECLARED, *_OBSERVERS) if d.startup]
 
 
-class Options(*(d.options for d in reversed(_DECLARED) if d.options), _Shared):  # type: ignore[misc]
+class Options(*_REQUEST_SETS, _Shared):  # type: ignore[misc]
     """What a request may set."""
 
     @property
@@ -71,13 +67,10 @@ _Amateurs: Any = create_model(
 )
 
 
-class StartupOptions(*(d.startup for d in _DECLARED if d.startup), _Amateurs):  # type: ignore[misc]
+class StartupOptions(*_STARTUP_SETS, _Amateurs):  # type: ignore[misc]
     """What loads or sizes something, so only `--decoding-config` may set it."""
 
-    risk_model: str | None = Field(
-        default=None, description="the path of a file from `eaacd tune --risk`"
-    )
-    risk_layers: list[_Index] = Field(default=[], description="a list of layer numbers")
+    observers: list[str] = Field(default=[], description="a list of observers' names")
     self_check: Literal["refuse", "warn"] = Field(default="refuse", description="refuse or warn")
     max_reencode_len: int = Field(default=2048, ge=1, description="a whole number above 0")
     max_reencode_tokens: int = Field(default=262_144, ge=1, description="a whole number above 0")
@@ -150,6 +143,23 @@ class ServerOptions(BaseModel):
     def declarations(self) -> list[Declaration]:
         return [declarations()[name] for name in self.methods]
 
+    @property
+    def observers(self) -> list[ObserverDeclaration]:
+        """Those on offer."""
+        startup = self.startup
+        return [
+            d
+            for d in _OBSERVERS
+            if d.always_offered
+            or d.name in startup.observers
+            or (d.offered_by and getattr(startup, d.offered_by) is not None)
+        ]
+
+    @property
+    def switches(self) -> list[str]:
+        """The options that switch an offered observer on."""
+        return [declared.name for declared in self.observers if declared.options]
+
     def for_request(self, xargs: Mapping[str, Any] | None) -> Options:
         """A request's options: its own keys over the server's defaults."""
         asked = our_keys(xargs)
@@ -169,11 +179,10 @@ class ServerOptions(BaseModel):
         options = parse_options(values)
         if len(ways := [key for key in MARKS if getattr(options, key)]) > 1:
             raise UserError(f"Mark the passage in one way, not with {' and '.join(ways)}.")
-        if options.risk != "off" and self.startup.risk_model is None:
-            raise UserError(
-                f"risk={options.risk} needs a risk_model in --decoding-config; "
-                "`eaacd tune --risk` fits one."
-            )
+        for observer in (d for d in _OBSERVERS if d.options and d not in self.observers):
+            if (mode := getattr(options, observer.name)) != "off":
+                listed = f'"observers": ["{observer.name}"] in --decoding-config'
+                raise UserError(f"{observer.name}={mode} needs {observer.how_to_offer or listed}.")
         for key, cap in _CAPS.items():
             if (value := getattr(options, key)) > (most := getattr(self.startup, cap)):
                 raise UserError(f"{key} must be at most {cap} ({most}), not {value}.")
@@ -218,6 +227,10 @@ def parse_server_options(
         StartupOptions,
         {key: values.pop(key) for key in StartupOptions.model_fields if key in values},
     )
+    listable = [d.name for d in _OBSERVERS if not (d.always_offered or d.offered_by)]
+    for name in (name for name in startup.observers if name not in listable):
+        installed = ", ".join(listable) or "none"
+        raise UserError(f"observers lists {name!r}; those of other packages are: {installed}.")
     for method in _DECLARED:
         if method.amateur and (method.name in names) == (getattr(startup, method.amateur) is None):
             raise UserError(

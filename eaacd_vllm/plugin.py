@@ -5,12 +5,14 @@ configured. The flags travel in `additional_config`, which vLLM passes to all it
 """
 
 import argparse
+import contextlib
 import functools
 from typing import Any
 
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.options import ALWAYS_OFFERED, METHOD_NAMES, parse_server_options
 from eaacd_vllm.upstream import releases
+from eaacd_vllm.upstream.patching import patch
 
 VLLM_VERSION = f"{releases.SUPPORTED[-1]}.0"  # the newest; the Dockerfile builds on it
 _ARGUMENTS = ("decoding", "decoding_config")
@@ -18,49 +20,40 @@ _ARGUMENTS = ("decoding", "decoding_config")
 
 @functools.cache
 def register() -> None:
-    from vllm.engine.arg_utils import EngineArgs
-
     if releases.is_supported():
         from eaacd_vllm.models import register_models
 
         register_models()
-    _accept_flags(EngineArgs)
-    _accept_keywords(EngineArgs)
-    _configure_engines(EngineArgs)
+    for wrapper in (add_decoding_flags, accept_decoding_keywords, configure_decoding):
+        patch(wrapper)
 
 
-def _accept_flags(engine_args: Any) -> None:
-    add_cli_args = engine_args.add_cli_args
+def add_decoding_flags(add_cli_args: Any, parser: Any) -> argparse.ArgumentParser:
+    parser = add_cli_args(parser)
+    group = parser.add_argument_group("Decoding", "Contrastive decoding, from eaacd-vllm.")
+    group.add_argument(
+        "--decoding",
+        nargs="+",
+        metavar="METHOD",
+        help=f"The methods to offer, comma-separated, of {', '.join(METHOD_NAMES)}. "
+        f"The first is the default; {' and '.join(ALWAYS_OFFERED)} are always offered.",
+    )
+    group.add_argument(
+        "--decoding-config",
+        metavar="JSON",
+        help="Default options, as a JSON object or the path of a file that holds one.",
+    )
+    parse_known_args = parser.parse_known_args
 
-    @functools.wraps(add_cli_args)
-    def add_our_flags(parser: Any) -> argparse.ArgumentParser:
-        parser = add_cli_args(parser)
-        group = parser.add_argument_group("Decoding", "Contrastive decoding, from eaacd-vllm.")
-        group.add_argument(
-            "--decoding",
-            nargs="+",
-            metavar="METHOD",
-            help=f"The methods to offer, comma-separated, of {', '.join(METHOD_NAMES)}. "
-            f"The first is the default; {' and '.join(ALWAYS_OFFERED)} are always offered.",
-        )
-        group.add_argument(
-            "--decoding-config",
-            metavar="JSON",
-            help="Default options, as a JSON object or the path of a file that holds one.",
-        )
-        parse_known_args = parser.parse_known_args
+    # Folded in as soon as they are parsed: with --api-server-count, each new process builds
+    # its EngineArgs before it loads plugins, and would drop arguments that it does not know.
+    def parse_and_fold(*args: Any, **kwargs: Any) -> tuple[argparse.Namespace, list[str]]:
+        parsed, rest = parse_known_args(*args, **kwargs)
+        _fold_flags(parsed)
+        return parsed, rest
 
-        # Folded in as soon as they are parsed: with --api-server-count, each new process builds
-        # its EngineArgs before it loads plugins, and would drop arguments that it does not know.
-        def parse_and_fold(*args: Any, **kwargs: Any) -> tuple[argparse.Namespace, list[str]]:
-            parsed, rest = parse_known_args(*args, **kwargs)
-            _fold_flags(parsed)
-            return parsed, rest
-
-        parser.parse_known_args = parse_and_fold
-        return parser
-
-    engine_args.add_cli_args = staticmethod(add_our_flags)
+    parser.parse_known_args = parse_and_fold
+    return parser
 
 
 def _fold_flags(parsed: argparse.Namespace) -> None:
@@ -74,39 +67,24 @@ def _fold_flags(parsed: argparse.Namespace) -> None:
         parsed.additional_config = {**(parsed.additional_config or {}), **given}
 
 
-def _accept_keywords(engine_args: Any) -> None:
+def accept_decoding_keywords(init: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     """`LLM(model, decoding=...)` hands its unknown keywords to `EngineArgs`."""
-    init = engine_args.__init__
-
-    @functools.wraps(init)
-    def init_with_ours(self: Any, *args: Any, **kwargs: Any) -> None:
-        given = {key: value for key in _ARGUMENTS if (value := kwargs.pop(key, None)) is not None}
-        init(self, *args, **kwargs)
-        if given:
-            self.additional_config = {**self.additional_config, **given}
-
-    engine_args.__init__ = init_with_ours
+    given = {key: value for key in _ARGUMENTS if (value := kwargs.pop(key, None)) is not None}
+    init(self, *args, **kwargs)
+    if given:
+        self.additional_config = {**self.additional_config, **given}
 
 
-def _configure_engines(engine_args: Any) -> None:
-    create_engine_config = engine_args.create_engine_config
-
-    @functools.wraps(create_engine_config)
-    def create(self: Any, usage_context: Any = None, *args: Any, **kwargs: Any) -> Any:
-        serving = getattr(usage_context, "name", None) in (
-            "OPENAI_API_SERVER",
-            "OPENAI_BATCH_RUNNER",
-        )
-        try:
-            return _configure(
-                self, lambda: create_engine_config(self, usage_context, *args, **kwargs), serving
-            )
-        except UserError as error:
-            if serving:  # one sentence, instead of one at the end of a traceback
-                raise SystemExit(f"eaacd-vllm: {error}") from None
-            raise
-
-    engine_args.create_engine_config = create
+def configure_decoding(
+    create: Any, self: Any, usage_context: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    serving = getattr(usage_context, "name", None) in ("OPENAI_API_SERVER", "OPENAI_BATCH_RUNNER")
+    try:
+        return _configure(self, lambda: create(self, usage_context, *args, **kwargs), serving)
+    except UserError as error:
+        if serving:  # one sentence, instead of one at the end of a traceback
+            raise SystemExit(f"eaacd-vllm: {error}") from None
+        raise
 
 
 def _configure(args: Any, create_config: Any, serving: bool) -> Any:
@@ -114,15 +92,27 @@ def _configure(args: Any, create_config: Any, serving: bool) -> Any:
     decoding, config = (extra.get(key) for key in _ARGUMENTS)
     if decoding is None and config is not None:
         raise UserError("--decoding-config needs --decoding, for example --decoding eaacd.")
-    if decoding is None and not releases.is_supported():
+    if decoding is None:
+        # The patches only refuse requests for our methods here, which is no reason not to start.
+        with contextlib.suppress(UserError):
+            _patch_front_end(serving, decodes=False)
         return create_config()
+    _patch_front_end(serving, decodes=True)
+
+    from eaacd_vllm.api import startup
+
+    return startup.configure(args, parse_server_options(decoding, config), create_config)
+
+
+def _patch_front_end(serving: bool, decodes: bool) -> None:
     releases.check_release()
 
-    from eaacd_vllm.api import frontend, startup
+    from eaacd_vllm.api import answers, frontend
 
-    frontend.hook_requests()
+    frontend.patch_requests()
+    if decodes:
+        answers.patch_outputs()
     if serving:
-        frontend.hook_http()
-    if decoding is None:
-        return create_config()
-    return startup.configure(args, parse_server_options(decoding, config), create_config)
+        from eaacd_vllm.api import http  # slow to import
+
+        http.patch_routes(decodes)

@@ -41,6 +41,7 @@ EXPERT_FEATURES: tuple[Feature, ...] = get_args(Feature)[8:12]
 
 # These change how much is computed, and not the answer.
 _SHORTCUTS = ("eaacd_skip", "eaacd_entropies", "cad_skip")
+_FAR_LONGER = 2  # times the fit's longest answer
 
 
 class Signals(NamedTuple):
@@ -167,7 +168,7 @@ class Probe(BaseModel):
 class RiskModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    version: Literal[1, 2]
+    version: Literal[1, 2, 3]
     model: str  # the checkpoint whose answers it was fitted on
     fingerprint: str | None = None  # of its weights; where there is one, the name is only a label
     method: str
@@ -178,6 +179,8 @@ class RiskModel(BaseModel):
     confidence: float | None = Field(default=None, gt=0, lt=1)  # None: an estimate, as in version 1
     threshold: float = Field(ge=0, le=1)
     probe: Probe | None = None
+    temperature: float = Field(default=0.0, ge=0)  # of its answers; 0 before version 3
+    longest_answer: int | None = Field(default=None, ge=1)  # in tokens; None before version 3
     fitted_on: list[str] = []  # digests of the questions, for evaluations to leave out
 
     @model_validator(mode="after")
@@ -230,6 +233,18 @@ class RiskModel(BaseModel):
             expected = fitted.get(key, fitted.get(key.removeprefix(f"{name}_"), value))
             if not _same(expected, value):
                 return f"The risk model was fitted on answers with {key}={expected}, not {value}."
+        return None
+
+    def outside_fit(self, temperature: float, truncates: bool, tokens: int) -> str | None:
+        """How an answer is unlike those that it was fitted on, if it is. `truncates` says that it
+        was sampled with top-k, top-p or min-p."""
+        fitted = "The risk model was fitted on answers"
+        if not math.isclose(temperature, self.temperature, abs_tol=1e-3):
+            return f"{fitted} at temperature {self.temperature:g}, not {temperature:g}."
+        if temperature and truncates:
+            return f"{fitted} sampled without top_k, top_p or min_p."
+        if self.longest_answer and tokens > _FAR_LONGER * self.longest_answer:
+            return f"{fitted} of at most {self.longest_answer} tokens."
         return None
 
     def predict(self, trace: Trace) -> float:

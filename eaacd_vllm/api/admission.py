@@ -8,17 +8,19 @@ from weakref import WeakKeyDictionary
 
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import SamplingParams
 
 from eaacd_vllm.api import passages
 from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.messages import Admitted, risk_model
+from eaacd_vllm.messages import Admitted
 from eaacd_vllm.methods import offered_methods
 from eaacd_vllm.models import checkpoint_name, model_shape, needs
-from eaacd_vllm.models.identity import fingerprint
+from eaacd_vllm.models.observers import offered_observers
+from eaacd_vllm.observers.base import Asked, Observer
 from eaacd_vllm.options import MARKS, METHOD_NAMES, Options, ServerOptions
 
-TRACE_KEY = "eaacd_trace"
+EXPLAIN_KEY = "eaacd_trace"
 Xargs = Mapping[str, Any] | None
 
 
@@ -39,6 +41,23 @@ def refuse_our_methods(xargs: Xargs) -> None:
         )
 
 
+def scores_prompt(params: SamplingParams) -> bool:
+    return params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
+
+
+def as_asked(admitted: Admitted, params: SamplingParams, prompt: Sequence[int]) -> Asked:
+    return Asked(
+        admitted.options,
+        prompt,
+        params.temperature,
+        truncates=params.top_k > 0 or params.top_p < 1 or params.min_p > 0,
+        only_scores=scores_prompt(params) and params.max_tokens == 1,  # also echo's max_tokens=0
+        explained=admitted.explained,
+        marked=admitted.marked,
+        passages=admitted.passages,
+    )
+
+
 class Admission:
     def __init__(self, server: ServerOptions, config: VllmConfig, tokenizer: Any = None) -> None:
         """Raises `UserError` if the server's options do not suit this model."""
@@ -47,51 +66,36 @@ class Admission:
         self.shape = model_shape(config.model_config)
         needs.check_offers(server, self.shape, self.model)
         self.methods = offered_methods(self.shape, server)
-        self.risk_model = risk_model(config.additional_config)
-        self._check_risk_model()
-        self._check(server.for_request(None))
-        self.open_traces: set[str] = set()
+        self.observers = offered_observers(config, server)
+        for observer in self.observers.values():
+            observer.check_server()
+        self._check(Asked(server.for_request(None), prompt=()))
+        # Only the explain route knows one of these; from anyone else its key is a misspelling.
+        self.explain_tickets: set[str] = set()
         self._reencoded: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # tokens, by sender
         self._salt = secrets.token_hex(8)
 
-    def admit(
-        self,
-        xargs: Xargs,
-        prompt: Sequence[int],
-        new_tokens: int,
-        n: int,
-        scored: bool,
-        sender: Any,
-    ) -> Admitted:
-        """`scored` says whether the request asks for prompt log-probabilities.
-
-        The prompts of one `sender` share `max_reencode_tokens`; None stands alone.
-        """
-        if traced := self.trace_id(xargs) is not None:
-            xargs = {key: value for key, value in (xargs or {}).items() if key != TRACE_KEY}
-        options, passage = self.resolve(xargs, prompt)
-        if traced:  # a trace shows the whole answer, and has its own risk
-            options = options.model_copy(update={**options.declaration.traced, "risk": "off"})
-        self._check(options)
+    def admit(self, params: SamplingParams, prompt: Sequence[int], sender: Any = None) -> Admitted:
+        """The prompts of one `sender` share `max_reencode_tokens`; None stands alone."""
+        xargs = dict(params.extra_args or {})
+        ticket = xargs.get(EXPLAIN_KEY)
+        if explained := isinstance(ticket, str) and ticket in self.explain_tickets:
+            del xargs[EXPLAIN_KEY]
+        options, found = self._with_passages(xargs, prompt, explained)
+        if explained:
+            options = options.model_copy(update=options.declaration.traced)
+        observers = self._wanting(options, explained)
+        admitted = Admitted(
+            options=options.model_copy(update=dict.fromkeys(MARKS)),
+            observers=[observer.name for observer in observers],
+            explained=explained,
+            marked=found.marked,
+            passages=found.passages if any(o.reads_passages for o in observers) else [],
+        )
+        self._check(as_asked(admitted, params, prompt))
         if options.declaration.shadow_of(options) == "reencode":
-            first = min(max(1, options.score_from), len(prompt)) if scored else len(prompt)
-            self._check_reencode(options, first, len(prompt) + new_tokens - 1, n, sender)
-        return Admitted(options=options.model_copy(update=dict.fromkeys(MARKS)), passage=passage)
-
-    def resolve(self, xargs: Xargs, prompt: Sequence[int]) -> tuple[Options, list[tuple[int, int]]]:
-        """The options that this prompt is decoded with, and its passage if they need one."""
-        options = self.server.for_request(xargs)
-        if not options.declaration.passage:
-            return options, []
-        text, tag, spans = (getattr(options, key) for key in MARKS)
-        if passage := passages.mark(prompt, self.tokenizer, passage=text, tag=tag, spans=spans):
-            return options, passage
-        if "decoding" in (xargs or {}):
-            cause = f"the prompt has no <{tag}>" if tag else f"set one of {', '.join(MARKS)}"
-            raise UserError(
-                f"decoding={options.decoding} needs a passage, and nothing is marked: {cause}."
-            )
-        return self.server.for_request({**(xargs or {}), "decoding": PLAIN}), []
+            self._check_reencode(options, params, len(prompt), sender)
+        return admitted
 
     def check_beam_search(self, xargs: Xargs) -> None:
         options = self.server.for_request(xargs)
@@ -99,57 +103,63 @@ class Admission:
             raise UserError(
                 f"use_beam_search needs decoding=plain and no plausibility, not {options.decoding}."
             )
-        if options.risk != "off":
-            raise UserError(f"use_beam_search needs risk=off, not {options.risk}.")
-
-    def trace_id(self, xargs: Xargs) -> str | None:
-        """Only the explain route knows an open id; from anyone else the key is a misspelling."""
-        trace_id = (xargs or {}).get(TRACE_KEY)
-        return trace_id if isinstance(trace_id, str) and trace_id in self.open_traces else None
+        for name in self.server.switches:
+            if (mode := getattr(options, name)) != "off":
+                raise UserError(f"use_beam_search needs {name}=off, not {mode}.")
 
     def cache_salt(self, options: Options, salt: str | None) -> str | None:
         weak_model = options.declaration.cache_salt(options)
         return salt if weak_model is None else f"{self._salt}:{weak_model}:{salt or ''}"
 
-    def _check(self, options: Options) -> None:
-        self.methods[options.decoding].check(options)
-        needs.check_shadow(options, self.shape)
-        if options.risk != "off" and (
-            cause := self.risk_model and self.risk_model.mismatch(options)
-        ):
-            raise UserError(f"{cause} Set risk=off, or fit another with `eaacd tune --risk`.")
+    def _wanting(self, options: Options, explained: bool) -> list[Observer]:
+        return [each for each in self.observers.values() if each.wants(options, explained)]
 
-    def _check_risk_model(self) -> None:
-        layers, size = (
-            self.model_config.get_total_num_hidden_layers(),
-            self.model_config.get_hidden_size(),
-        )
-        if beyond := [layer for layer in self.server.startup.risk_layers if layer >= layers]:
-            raise UserError(f"risk_layers must be from 0 to {layers - 1} here, not {beyond[0]}.")
-        if self.risk_model is None:
-            return
-        if self.risk_model.fingerprint or self.risk_model.model != self.model:
-            self.risk_model.check_model(self.model, fingerprint(self.model_config))
-        if (probe := self.risk_model.probe) and (
-            probe.layer >= layers or len(probe.weights) != size
-        ):
+    def _with_passages(
+        self, xargs: Mapping[str, Any], prompt: Sequence[int], explained: bool
+    ) -> tuple[Options, passages.Found]:
+        """The options that this prompt is decoded with, and its passages if anything reads them."""
+        options, found = self.server.for_request(xargs), passages.Found([], [])
+        needed = options.declaration.passage
+        if not (needed or any(o.reads_passages for o in self._wanting(options, explained))):
+            return options, found
+        text, tag, spans = (getattr(options, key) for key in MARKS)
+        own_tag = "passage_tag" in xargs
+        try:
+            found = passages.find(prompt, self.tokenizer, text, tag, spans, must_close=own_tag)
+        except UserError:
+            if needed or not explained:  # a trace only shows them, and does without
+                raise
+        if found.marked or not needed:
+            return options, found
+        if "decoding" in xargs:
+            cause = f"the prompt has no <{tag}>" if tag else f"set one of {', '.join(MARKS)}"
             raise UserError(
-                f"The risk model's probe has {len(probe.weights)} weights at layer {probe.layer}, "
-                f"but {self.model} has {layers} layers of size {size}."
+                f"decoding={options.decoding} needs a passage, and nothing is marked: {cause}."
             )
+        return self.server.for_request({**xargs, "decoding": PLAIN}), found
+
+    def _check(self, asked: Asked) -> None:
+        self.methods[asked.options.decoding].check(asked.options)
+        needs.check_shadow(asked.options, self.shape)
+        for observer in self._wanting(asked.options, asked.explained):
+            observer.check(asked)
 
     def _check_reencode(
-        self, options: Options, shortest: int, longest: int, n: int, sender: Any
+        self, options: Options, params: SamplingParams, prompt_len: int, sender: Any
     ) -> None:
         """One sequence of each length from `shortest` to `longest` may be run again, `n` times."""
         limits, key = self.server.startup, options.declaration.shadow
+        first_scored = min(max(1, options.score_from), prompt_len)
+        shortest = first_scored if scores_prompt(params) else prompt_len
+        new_tokens = params.max_tokens or self.model_config.max_model_len - prompt_len
+        longest = prompt_len + new_tokens - 1
         if longest > limits.max_reencode_len:
             raise UserError(
                 f"{key}=reencode would run a sequence of {longest:,} tokens again, over "
                 f"max_reencode_len ({limits.max_reencode_len:,}); use {key}=query, or lower "
                 "max_tokens."
             )
-        tokens = n * (shortest + longest) * (longest - shortest + 1) // 2
+        tokens = params.n * (shortest + longest) * (longest - shortest + 1) // 2
         if sender is not None:
             tokens = self._reencoded[sender] = self._reencoded.get(sender, 0) + tokens
         if tokens > limits.max_reencode_tokens:

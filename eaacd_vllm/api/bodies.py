@@ -44,16 +44,21 @@ def check_bodies(app: FastAPI, decodes: bool) -> None:
             route.dependant.dependencies.append(dependency)
 
 
+def refuse_dropped_options(dropped: dict[str, Any], by: str, instead: str | None = None) -> None:
+    for key, value in our_keys(dropped).items():
+        parse_options({key: value})  # a misspelling is told first
+        raise UserError(f"{by} would ignore {key}: {instead or 'put it in vllm_xargs'}.")
+
+
 def _check(body: dict[str, Any], path: str, decodes: bool) -> None:
     xargs = body["vllm_xargs"] if isinstance(body.get("vllm_xargs"), dict) else {}
     instead = _WITHOUT_XARGS.get(path)
     dropped = body | xargs if instead else body
     if not decodes:
         return refuse_our_methods(dropped)
-    for key, value in our_keys(dropped).items():
-        if (path, key, value) != (_SCORING, "decoding", PLAIN):
-            parse_options({key: value})  # a misspelling is told first
-            raise UserError(f"{path} would ignore {key}: {instead or 'put it in vllm_xargs'}.")
+    if path == _SCORING and dropped.get("decoding") == PLAIN:
+        dropped = {key: value for key, value in dropped.items() if key != "decoding"}
+    refuse_dropped_options(dropped, path, instead)
 
     # vLLM would turn `true` into 1, and refuse a null or a huge integer without naming the key.
     for key, value in our_keys(xargs).items():

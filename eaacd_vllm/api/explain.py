@@ -1,70 +1,50 @@
-"""POST /v1/decoding/explain: vLLM's own completion, joined with what the worker recorded."""
+"""POST /v1/decoding/explain: vLLM's own completion, with a trace in each choice."""
 
-import asyncio
 import json
 import secrets
 from typing import Any
 
-import numpy as np
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
 from eaacd_vllm.api import serving
-from eaacd_vllm.api.admission import TRACE_KEY, Admission
+from eaacd_vllm.api.admission import EXPLAIN_KEY, Admission
 from eaacd_vllm.api.serving import BadRequest
-from eaacd_vllm.risk import Trace
 
 
 async def explain(body: dict[str, Any], request: Request, admission: Admission) -> Response | None:
     chat = "messages" in body
     completion = _parse(body, chat)
-    engine = serving.Engine(request.app.state)
-    trace_id = secrets.token_hex(16)
-    xargs = completion.vllm_xargs or {}
-    completion.vllm_xargs = {**xargs, TRACE_KEY: trace_id}
-    completion.return_token_ids = True
+    ticket = secrets.token_hex(16)
+    completion.vllm_xargs = {**(completion.vllm_xargs or {}), EXPLAIN_KEY: ticket}
+    if chat or not completion.echo:  # with this flag, vLLM would not echo the prompt
+        completion.return_token_ids = True
 
-    admission.open_traces.add(trace_id)
+    admission.explain_tickets.add(ticket)
     try:
-        await engine.call("open_trace", trace_id)
         response = await serving.complete(completion, request)
     finally:
-        admission.open_traces.remove(trace_id)
-        sequences = await asyncio.shield(engine.call("close_trace", trace_id))
+        admission.explain_tickets.remove(ticket)
     if response is None or response.status_code != 200:
         return response
 
-    reply = json.loads(bytes(response.body))
-    sequences.sort(key=lambda s: (0 if chat else serving.prompt_number(s["prompt"]), s["sample"]))
+    reply, engine = json.loads(bytes(response.body)), serving.Engine(request.app.state)
     for choice in reply["choices"]:
-        prompt = choice.get("prompt_token_ids") or reply.get("prompt_token_ids")
-        generated = 0 if not chat and completion.max_tokens == 0 else len(choice["token_ids"])
-        # The engine can run a step or more past a stop.
-        choice["trace"] = trace = sequences[choice["index"]]["entries"][:generated]
-        choice["prompt_tokens"] = engine.token_texts(prompt)
-        for entry in trace:
+        if not chat:
+            if completion.max_tokens == 0:  # the engine generated a token all the same
+                _drop_the_answer(choice)
+            choice["prompt_token_ids"] = choice["prompt_tokens"]
+            choice["token_ids"] = [entry["token_id"] for entry in choice["trace"]]
+        choice["prompt_tokens"] = engine.token_texts(choice["prompt_tokens"])
+        for entry in choice["trace"]:
             ids = [entry["token_id"], entry["plain_token_id"]]
             entry["token"], entry["plain_token"] = engine.token_texts(ids)
-        options, passage = admission.resolve(xargs, prompt)
-        if passage:
-            choice["passage_tokens"] = [edge for span in passage for edge in span]
-        if layers := admission.server.startup.risk_layers:
-            choice["hidden_means"] = _hidden_means(trace, layers)
-        if (risk_model := admission.risk_model) is not None:
-            choice["risk"] = risk_model.predict(trace)
-            choice["abstain"] = risk_model.abstains(choice["risk"], options.risk_threshold)
-            if warning := risk_model.mismatch(options):
-                choice["risk_warning"] = f"{warning} Its risk may not hold for this answer."
     return JSONResponse(reply)
 
 
-def _hidden_means(trace: Trace, layers: list[int]) -> dict[int, list[float]]:
-    """Takes the states out of the entries."""
-    if not trace:
-        return {}
-    states = np.frombuffer(b"".join(entry.pop("hidden") for entry in trace), np.float32)
-    means = np.nan_to_num(states.reshape(len(trace), len(layers), -1).mean(0))
-    return dict(zip(layers, means.tolist(), strict=True))
+def _drop_the_answer(choice: dict[str, Any]) -> None:
+    empty = {"trace": [], "hidden_means": {}, "risk": 1.0, "abstain": True}
+    choice |= {name: value for name, value in empty.items() if name in choice}
 
 
 def _parse(body: dict[str, Any], chat: bool) -> Any:

@@ -1,109 +1,106 @@
-"""Finds the tokens of a rendered prompt that a request marks as its passage.
+"""Finds the passages that a request marks in its rendered prompt, and their tokens.
 
 The search runs over the bytes that the tokens stand for, so a character may span several tokens,
 and the tokens need not be the ones that the tokenizer would choose for their text.
 """
 
-import json
+import html
 import re
 import reprlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ahocorasick_rs import BytesAhoCorasick, Implementation
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from eaacd_vllm.api.spelling import Reading, TokenBytes, readings
 from eaacd_vllm.errors import UserError
-
-Span = tuple[int, int]
+from eaacd_vllm.messages import Passage, Span
 
 # Together these keep the search linear in the prompt, whatever a request lists.
 MAX_PASSAGES = 1024
 MAX_COPIES = 8  # the passages' total length, over the prompt's
 MAX_NESTED = 8  # passages that can end at one place
+MAX_ATTRIBUTES = 4096  # bytes, in one tag
 
-BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
-BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+# Some JSON writers escape <, > and /.
+_TAG = rb"(?:<|\\u003[cC])(\\?/)?%b((?:\s|\\[nt])(?:(?!\\u003[cCeE])[^<>]){0,%d})?(?:>|\\u003[eE])"
+_ATTRIBUTE = re.compile(r"""([\w:.-]++)\s*+=\s*+(?:"([^"]*)"|'([^']*)'|([^\s"']+))|[\w:.-]++""")
+_CUT = "truncate_prompt_tokens may have cut this prompt, so"
 
 
-def mark(
+class Truncated(list[int]):
+    """The tokens of a prompt that is at its `truncate_prompt_tokens`."""
+
+    def __init__(self, tokens: Iterable[int] = (), lost_start: bool = True) -> None:
+        super().__init__(tokens)
+        self.lost_start = lost_start  # or else its end
+
+
+class Found(NamedTuple):
+    marked: list[Span]  # of tokens, sorted and merged: every occurrence of every passage
+    passages: list[Passage]
+
+
+def find(
     tokens: Sequence[int],
     tokenizer: Any,
-    *,
-    passage: str | Sequence[str] | None,
-    tag: str | None,
-    spans: Sequence[int] | None,
-) -> list[Span]:
-    """The sorted, merged [start, end) token spans that the one given way marks."""
+    passage: str | Sequence[str] | None = None,
+    tag: str | None = None,
+    spans: Sequence[int] | None = None,
+    must_close: bool = True,
+) -> Found:
+    """By the one way that is given. Unless `must_close`, a tag that is left open is just text."""
     if spans is not None:
-        return _merged(_checked(spans, len(tokens)))
+        return _given_tokens(spans, tokens, tokenizer)
     if passage is None and tag is None:
-        return []
+        return Found([], [])
     if tokenizer is None:
         raise UserError(
             "passage and passage_tag need a tokenizer, and this server has none; "
             "use passage_tokens."
         )
-    speller = Speller(tokenizer)
-    pieces = speller.pieces(tokens)
+    spelling = TokenBytes(tokenizer)
+    pieces = spelling.pieces(tokens)
     text, ends = b"".join(pieces), list(accumulate(map(len, pieces)))
-    if passage is not None:
-        found = _occurrences([passage] if isinstance(passage, str) else passage, text, speller)
-    else:
-        found = _tagged(str(tag), text, speller)
-    return _merged((bisect_right(ends, start), bisect_left(ends, end) + 1) for start, end in found)
+
+    def in_tokens(span: Span) -> Span:
+        return bisect_right(ends, span[0]), bisect_left(ends, span[1]) + 1
+
+    if passage is None:
+        tagged = _tagged(str(tag), text, spelling, must_close, isinstance(tokens, Truncated))
+        passages = [
+            Passage(index=index, text=_text(text[slice(*span)]), tokens=in_tokens(span), **named)
+            for index, (span, named) in enumerate(tagged)
+        ]
+        return Found(_merged(each.tokens for each in passages), passages)
+    given = [passage] if isinstance(passage, str) else passage
+    covered, firsts = _occurrences(given, text, spelling)
+    passages = [
+        Passage(index=index, text=one, tokens=in_tokens(firsts[one]))
+        for index, one in enumerate(given)
+        if one in firsts
+    ]
+    return Found(_merged(map(in_tokens, covered)), passages)
 
 
-class Speller:
-    """The bytes behind the tokens of a byte-level or a SentencePiece vocabulary.
-
-    A tokenizer's own decoding gives whole characters only, and streaming it takes quadratic time
-    over a run of broken ones.
-    """
-
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-        sample = tokenizer.convert_ids_to_tokens(tokenizer.encode("a b", add_special_tokens=False))
-        self.byte_level = "Ġ" in str(sample)
-
-    def pieces(self, tokens: Sequence[int]) -> list[bytes]:
-        last = self.tokenizer.max_token_id  # a model may have more ids than its tokenizer
-        known = [token for token in set(tokens) if 0 <= token <= last]
-        names = self.tokenizer.convert_ids_to_tokens(known, skip_special_tokens=False)
-        spelled = dict(zip(known, map(self._bytes, names), strict=True))
-        return [spelled.get(token, b"") for token in tokens]
-
-    def normalised(self, text: str) -> bytes:
-        """`text` as a prompt's tokens would spell it, less the space that SentencePiece adds."""
-        if any("\ud800" <= character <= "\udfff" for character in set(text)):
-            raise UserError(f"{reprlib.repr(text)} holds half a character (a lone surrogate).")
-        return b"".join(self.pieces(self.tokenizer.encode(text, add_special_tokens=False))).strip()
-
-    def _bytes(self, name: str | bytes | None) -> bytes:
-        if not isinstance(name, str):
-            return name or b""
-        if self.byte_level:  # an added token may be stored as plain text
-            return bytes(map(BYTE_OF.__getitem__, name)) if _is_bytes(name) else name.encode()
-        if byte := BYTE_PIECE.fullmatch(name):
-            return bytes.fromhex(byte[1])
-        return name.replace("▁", " ").encode()
+def _text(spelled: bytes) -> str:
+    return spelled.decode(errors="replace")
 
 
-def _is_bytes(name: str) -> bool:
-    return all(symbol in BYTE_OF for symbol in name)
-
-
-def _checked(flat: Sequence[int], length: int) -> list[Span]:
+def _given_tokens(flat: Sequence[int], tokens: Sequence[int], tokenizer: Any) -> Found:
+    if isinstance(tokens, Truncated) and tokens.lost_start:
+        raise UserError(f"{_CUT} passage_tokens could mark other tokens; shorten it yourself.")
     if len(flat) % 2:
         raise UserError(f"passage_tokens needs pairs of start and end, not {len(flat)} numbers.")
     spans, reached = list(zip(flat[::2], flat[1::2], strict=True)), 0
     for start, end in spans:
-        if start < 0 or end > length:
+        if start < 0 or end > len(tokens):
             raise UserError(
-                f"passage_tokens [{start}, {end}] is out of range: the prompt has {length} tokens."
+                f"passage_tokens [{start}, {end}] is out of range: "
+                f"the prompt has {len(tokens)} tokens."
             )
         if not reached <= start < end:
             raise UserError(
@@ -111,66 +108,84 @@ def _checked(flat: Sequence[int], length: int) -> list[Span]:
                 "and starts no earlier than the one before it ends."
             )
         reached = end
-    return spans
+    pieces = TokenBytes(tokenizer).pieces(tokens) if tokenizer else []
+    passages = [
+        Passage(index=index, text=_text(b"".join(pieces[slice(*span)])), tokens=span)
+        for index, span in enumerate(spans)
+    ]
+    return Found(_merged(spans), passages)
 
 
-def _tagged(tag: str, text: bytes, speller: Speller) -> list[Span]:
-    """What stands inside the outermost tags. Some JSON writers escape <, > and /."""
-    name = re.escape(speller.normalised(tag))
-    spans, depth, start = [], 0, 0
-    for found in re.finditer(rb"(?:<|\\u003[cC])(\\?/)?%b(?:>|\\u003[eE])" % name, text):
+def _tagged(
+    tag: str, text: bytes, spelling: TokenBytes, must_close: bool, is_cut: bool
+) -> list[tuple[Span, dict[str, str]]]:
+    """What stands inside the outermost pairs of tags, and their attributes."""
+    opened: list[re.Match[bytes]] = []
+    pairs: list[tuple[re.Match[bytes], int]] = []  # the opening tag, and where the other starts
+    for found in re.finditer(_TAG % (re.escape(spelling.normalised(tag)), MAX_ATTRIBUTES), text):
         if not found[1]:
-            depth, start = depth + 1, start if depth else found.end()
-        elif depth:
-            depth -= 1
-            if not depth and start < found.start():
-                spans.append((start, found.start()))
-    if depth:
-        near = text[start : start + 40].decode(errors="ignore")
+            opened += [] if (found[2] or b"").endswith(b"/") else [found]
+        elif opened:
+            opening = opened.pop()
+            while pairs and pairs[-1][0].start() > opening.start():
+                pairs.pop()
+            pairs.append((opening, found.start()))
+        elif is_cut:
+            raise UserError(f"{_CUT} that a </{tag}> lacks its <{tag}>; shorten it yourself.")
+    if opened and (must_close or is_cut):
+        near = text[opened[0].end() :][:40].decode(errors="ignore")
         raise UserError(f"passage_tag: the <{tag}> before {near!r} is not closed by </{tag}>.")
-    return spans
+    return [((tag.end(), end), _attributes(tag[2])) for tag, end in pairs if tag.end() < end]
 
 
-def _occurrences(passages: Sequence[str], text: bytes, speller: Speller) -> list[Span]:
-    missing = list(dict.fromkeys(passages))
-    if len(missing) > MAX_PASSAGES:
-        raise UserError(f"passage lists {len(missing):,} texts; the most is {MAX_PASSAGES:,}.")
-    if not all(missing):
+def _attributes(written: bytes | None) -> dict[str, str]:
+    *_, unescaped = readings(written or b"")
+    found = _ATTRIBUTE.findall(_text(unescaped.text))
+    values = {name.lower(): html.unescape("".join(value)) for name, *value in found}
+    return {name: values[name] for name in ("id", "title", "url") if name in values}
+
+
+def _occurrences(
+    passages: Sequence[str], text: bytes, spelling: TokenBytes
+) -> tuple[list[Span], dict[str, Span]]:
+    """The spans of `text` that the passages cover, and where each one first occurs."""
+    distinct = dict.fromkeys(passages)
+    if len(distinct) > MAX_PASSAGES:
+        raise UserError(f"passage lists {len(distinct):,} texts; the most is {MAX_PASSAGES:,}.")
+    if not all(distinct):
         raise UserError("passage must not be an empty text.")
+    missing = [passage for passage in distinct if passage.strip()]  # a blank occurs everywhere
     if sum(map(len, missing)) > MAX_COPIES * len(text):
         raise UserError("passage is not in the rendered prompt: it is many times as long.")
 
-    def as_given(passage: str) -> set[bytes]:
-        return {form.encode(errors="surrogatepass") for form in _escapes(passage)}
+    def as_given(passage: str) -> bytes:
+        return passage.encode(errors="surrogatepass")
 
-    def as_rewritten(passage: str) -> set[bytes]:
+    def as_rewritten(passage: str) -> bytes:
         """Templates trim a message, and tokenizers normalise it."""
-        return {speller.normalised(form) for form in _escapes(passage.strip())} - {b""}
+        return spelling.normalised(passage.strip())
 
-    spans: list[Span] = []
-    for spellings in (as_given, as_rewritten):
-        forms = {passage: spellings(passage) for passage in missing}
-        found, matches = _search(set().union(*forms.values()), text)
-        spans += matches
-        missing = [passage for passage in missing if not forms[passage] & found]
-        if not missing:
-            return spans
-    raise UserError(
-        f"passage {reprlib.repr(missing[0])} is not in the rendered prompt; "
-        "it must be quoted exactly, from a part that the chat template keeps."
-    )
-
-
-def _escapes(text: str) -> set[str]:
-    """A tool may write its result as JSON, and the chat template may do so again."""
-    forms = {text}
-    for _ in range(2):
-        forms |= {json.dumps(f, ensure_ascii=only)[1:-1] for f in forms for only in (False, True)}
-    return forms
+    covered: list[Span] = []
+    firsts: dict[str, Span] = {}
+    ways = list(readings(text))
+    for spell in (as_given, as_rewritten):
+        forms = {passage: spell(passage) for passage in missing}
+        for reading in ways if forms else ():
+            spans, found = _search({*forms.values()} - {b""}, reading)
+            covered += spans
+            firsts = {one: found[form] for one, form in forms.items() if form in found} | firsts
+        missing = [passage for passage in missing if passage not in firsts]
+    if missing:
+        raise UserError(
+            f"passage {reprlib.repr(missing[0])} is not in the rendered prompt; "
+            "it must be quoted exactly, from a part that the chat template keeps."
+        )
+    return covered, firsts
 
 
-def _search(forms: set[bytes], text: bytes) -> tuple[set[bytes], list[Span]]:
-    """Which of `forms` occur in `text`, and the spans that their occurrences cover."""
+def _search(forms: set[bytes], reading: Reading) -> tuple[list[Span], dict[bytes, Span]]:
+    """The spans that the occurrences of `forms` cover, and the first of each that occurs."""
+    text, origins = reading
     patterns = sorted((form for form in forms if len(form) <= len(text)), key=lambda f: f[::-1])
     nested: list[bytes] = []
     for pattern in patterns:
@@ -183,11 +198,14 @@ def _search(forms: set[bytes], text: bytes) -> tuple[set[bytes], list[Span]]:
     # The default may be a DFA, which takes a kilobyte for each byte of the passages.
     automaton = BytesAhoCorasick(patterns, implementation=Implementation.NoncontiguousNFA)
     matches = automaton.find_matches_as_indexes(text, overlapping=True)
-    which, *edges = np.fromiter(chain.from_iterable(matches), np.int64).reshape(-1, 3).T
-    opened, closed = (np.bincount(edge, minlength=len(text) + 1) for edge in edges)
-    turns = np.diff((opened - closed).cumsum() > 0, prepend=False).nonzero()[0].tolist()
-    found = {patterns[index] for index in np.bincount(which).nonzero()[0]}
-    return found, list(zip(turns[::2], turns[1::2], strict=True))
+    which, starts, ends = np.fromiter(chain.from_iterable(matches), np.int64).reshape(-1, 3).T
+    opened, closed = (np.bincount(edge, minlength=len(text) + 1) for edge in (starts, ends))
+    turns = origins[np.diff((opened - closed).cumsum() > 0, prepend=False)].tolist()
+    firsts = {
+        patterns[pattern]: (int(origins[starts[match]]), int(origins[ends[match]]))
+        for pattern, match in zip(*np.unique(which, return_index=True), strict=True)
+    }
+    return list(zip(turns[::2], turns[1::2], strict=True)), firsts
 
 
 def _merged(spans: Iterable[Span]) -> list[Span]:

@@ -1,45 +1,38 @@
-"""Writes the verdicts of `verdicts.py` into the replies of vLLM's routes."""
+"""Writes the fields of `answers.ObservedOutput` into the replies of vLLM's routes."""
 
-import functools
 import json
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from pydantic import ConfigDict
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesResponse
-from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
-from vllm.entrypoints.openai.chat_completion.batch_serving import OpenAIServingChatBatch
-from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
-from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
-from vllm.entrypoints.openai.responses import context as contexts
 from vllm.entrypoints.openai.responses.protocol import IncompleteDetails, ResponsesResponse
-from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.outputs import RequestOutput
 
-from eaacd_vllm.api.hooks import wrap
-from eaacd_vllm.api.verdicts import DECLINED, JudgedOutput
+from eaacd_vllm.api import tool_calls
+from eaacd_vllm.api.answers import DECLINED, ObservedOutput
+from eaacd_vllm.upstream.patching import patch
 
 Json = dict[str, Any]
-Latest = dict[int, JudgedOutput]  # by choice
+Latest = dict[int, ObservedOutput]  # by choice
 
 
-@functools.cache
-def hook_replies() -> None:
-    @wrap(RequestOutput, "add")  # merges the steps that a slow client has not yet read
-    def _(add: Any, self: RequestOutput, later: RequestOutput, aggregate: bool) -> None:
-        add(self, later, aggregate)
-        latest = _judged(later.outputs)
-        for output in (output for output in self.outputs if output.index in latest):
-            _set(output, latest[output.index].verdict)
-
-    _hook_completions()
-    _hook_chat()
-    _hook_messages()
-    _hook_responses()
+def patch_replies() -> None:
+    patch(write_completion)
+    patch(write_completion_stream)
+    patch(write_chat)
+    patch(write_chat_batch)
+    patch(write_chat_stream)
+    patch(write_message)
+    patch(write_message_stream)
+    patch(keep_last_turn)
+    patch(write_response)
+    patch(write_response_stream)
 
 
-def _judged(outputs: Iterable[Any], first: int = 0) -> Latest:
-    return {first + o.index: o for o in outputs if isinstance(o, JudgedOutput)}
+def _observed(outputs: Iterable[Any], first: int = 0) -> Latest:
+    return {first + o.index: o for o in outputs if isinstance(o, ObservedOutput)}
 
 
 def _set(target: Any, fields: Json) -> None:
@@ -56,144 +49,163 @@ def _edited(event: str, edit: Callable[[Json], Any]) -> str:
     return f"{head}data: {json.dumps(body, ensure_ascii=False, separators=(',', ':'))}\n\n"
 
 
-def _hook_completions() -> None:
-    @wrap(OpenAIServingCompletion, "request_output_to_completion_response")
-    def _(respond: Any, self: Any, results: list[RequestOutput], *args: Any, **kwargs: Any) -> Any:
-        response = respond(self, results, *args, **kwargs)
-        outputs = (output for result in results for output in result.outputs)
-        for choice, output in zip(response.choices, outputs, strict=True):
-            _set(choice, getattr(output, "verdict", {}))
-        return response
-
-    @wrap(OpenAIServingCompletion, "completion_stream_generator")
-    async def _(
-        stream: Any, self: Any, request: Any, inputs: Any, results: Any, *args: Any, **kwargs: Any
-    ) -> AsyncIterator[str]:
-        latest: Latest = {}
-
-        async def watched() -> AsyncIterator[Any]:
-            async for prompt, result in results:
-                latest.update(_judged(result.outputs, prompt * (request.n or 1)))
-                yield prompt, result
-
-        def edit(chunk: Json) -> None:
-            for choice in chunk.get("choices", ()):
-                choice.update(latest[choice["index"]].verdict)
-
-        async for event in stream(self, request, inputs, watched(), *args, **kwargs):
-            yield _edited(event, edit) if latest else event
+def write_completion(
+    respond: Any, self: Any, results: list[RequestOutput], *args: Any, **kwargs: Any
+) -> Any:
+    response = respond(self, results, *args, **kwargs)
+    outputs = (output for result in results for output in result.outputs)
+    for choice, output in zip(response.choices, outputs, strict=True):
+        _set(choice, getattr(output, "fields", {}))
+    return response
 
 
-def _hook_chat() -> None:
-    async def watched(results: Any, latest: Latest, first: int = 0) -> AsyncIterator[Any]:
-        """A parser could take `decline_text` for reasoning or a tool call, so it sees no text."""
-        async for result in results:
-            latest.update(_judged(result.outputs, first))
-            result.outputs = [
-                replace(o, text="") if o.finish_reason == DECLINED else o for o in result.outputs
-            ]
-            yield result
+async def write_completion_stream(
+    stream: Any, self: Any, request: Any, inputs: Any, results: Any, *args: Any, **kwargs: Any
+) -> AsyncIterator[str]:
+    latest: Latest = {}
 
-    def completed(response: Any, latest: Latest, part: str = "message") -> Any:
-        for choice in getattr(response, "choices", ()):  # an error has none
+    async def watched() -> AsyncIterator[Any]:
+        async for prompt, result in results:
+            latest.update(_observed(result.outputs, prompt * (request.n or 1)))
+            yield prompt, result
+
+    def edit(chunk: Json) -> None:
+        for choice in chunk.get("choices", ()):
+            if choice["index"] in latest:
+                choice.update(latest[choice["index"]].fields)
+
+    async for event in stream(self, request, inputs, watched(), *args, **kwargs):
+        yield _edited(event, edit) if latest else event
+
+
+async def _watched_chat(results: Any, latest: Latest, first: int = 0) -> AsyncIterator[Any]:
+    """A parser could take `decline_text` for reasoning or a tool call, so it sees no text."""
+    async for result in results:
+        latest.update(_observed(result.outputs, first))
+        result.outputs = [
+            replace(o, text="") if o.finish_reason == DECLINED else o for o in result.outputs
+        ]
+        yield result
+
+
+def _complete_choice(choice: Any, message: Any, output: ObservedOutput) -> None:
+    _set(choice, output.fields)
+    if choice.finish_reason == DECLINED:
+        message.content = (message.content or "") + output.text  # after any echo
+        if message.tool_calls:  # a named tool is called even with no arguments
+            message.tool_calls = []
+
+
+def _completed_chat(response: Any, latest: Latest) -> Any:
+    for choice in getattr(response, "choices", ()):  # an error has none
+        if choice.index in latest:
+            _complete_choice(choice, choice.message, latest[choice.index])
+    return response
+
+
+async def write_chat(
+    respond: Any, self: Any, request: Any, results: Any, *args: Any, **kwargs: Any
+) -> Any:
+    latest: Latest = {}
+    response = await respond(self, request, _watched_chat(results, latest), *args, **kwargs)
+    return _completed_chat(response, latest)
+
+
+async def write_chat_batch(
+    respond: Any, self: Any, request: Any, each: Any, *args: Any, **kwargs: Any
+) -> Any:
+    latest: Latest = {}
+    each = [_watched_chat(results, latest, prompt) for prompt, results in enumerate(each)]
+    return _completed_chat(await respond(self, request, each, *args, **kwargs), latest)
+
+
+async def write_chat_stream(
+    stream: Any, self: Any, request: Any, results: Any, *args: Any, **kwargs: Any
+) -> AsyncIterator[Any]:
+    """The `openai` client's stream helper keeps the fields of a choice's first chunk for good, and
+    sums those of its deltas. So the first has them only if final, and only the last delta does."""
+    latest: Latest = {}
+    begun: set[int] = set()
+    async for chunk in stream(self, request, _watched_chat(results, latest), *args, **kwargs):
+        for choice in getattr(chunk, "choices", ()):
             if (output := latest.get(choice.index)) is not None:
-                _set(choice, output.verdict)
-                if choice.finish_reason == DECLINED:
-                    message = getattr(choice, part)
-                    message.content = (message.content or "") + output.text  # after any echo
-                    if message.tool_calls:  # a named tool is called even with no arguments
-                        message.tool_calls = []
-        return response
-
-    @wrap(OpenAIServingChat, "chat_completion_full_generator")
-    async def _(
-        respond: Any, self: Any, request: Any, results: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        latest: Latest = {}
-        response = await respond(self, request, watched(results, latest), *args, **kwargs)
-        return completed(response, latest)
-
-    @wrap(OpenAIServingChatBatch, "chat_completion_full_generator_batch")
-    async def _(respond: Any, self: Any, request: Any, each: Any, *args: Any, **kwargs: Any) -> Any:
-        latest: Latest = {}
-        each = [watched(results, latest, prompt) for prompt, results in enumerate(each)]
-        return completed(await respond(self, request, each, *args, **kwargs), latest)
-
-    @wrap(OpenAIServingChat, "chat_completion_stream_generator_raw")
-    async def _(
-        stream: Any, self: Any, request: Any, results: Any, *args: Any, **kwargs: Any
-    ) -> AsyncIterator[Any]:
-        latest: Latest = {}
-        async for chunk in stream(self, request, watched(results, latest), *args, **kwargs):
-            yield completed(chunk, latest, "delta")
+                _complete_choice(choice, choice.delta, output)
+                if choice.finish_reason:
+                    _set(choice.delta, output.fields)
+                elif choice.index not in begun and not output.is_final:
+                    _set(choice, dict.fromkeys(output.fields))
+            begun.add(choice.index)
+        yield chunk
 
 
-class _JudgedMessage(AnthropicMessagesResponse):
+class _ObservedMessage(AnthropicMessagesResponse):
+    model_config = ConfigDict(extra="allow")
+
     stop_reason: Any = None
-    risk: float
-    abstain: bool
 
 
-def _hook_messages() -> None:
-    """This route converts a chat completion, whose choice has its verdict by now."""
-
-    def verdict(choice: Any) -> Json:
-        return {k: v for k in ("risk", "abstain") if (v := getattr(choice, k, None)) is not None}
-
-    def refusal(choice: Any) -> Json:
-        return {"stop_reason": "refusal"} if choice.finish_reason == DECLINED else {}
-
-    @wrap(AnthropicServingMessages, "messages_full_converter")
-    def _(convert: Any, self: Any, response: Any) -> Any:
-        message, choice = convert(self, response), response.choices[0]
-        fields = verdict(choice) | refusal(choice)
-        return _JudgedMessage(**dict(message) | fields) if fields else message
-
-    @wrap(AnthropicServingMessages, "message_stream_converter")
-    async def _(convert: Any, self: Any, chunks: Any) -> AsyncIterator[str]:
-        last = None
-
-        async def watched() -> AsyncIterator[Any]:
-            nonlocal last
-            async for chunk in chunks:
-                last = next(iter(getattr(chunk, "choices", ())), last)
-                yield chunk
-
-        def edit(event: Json) -> None:
-            event.update(verdict(last))
-            if event["type"] == "message_delta":
-                event["delta"] |= refusal(last)
-
-        async for event in convert(self, watched()):
-            yield _edited(event, edit) if verdict(last) else event
+def _fields_of(choice: Any) -> Json:
+    """The Messages route converts a chat completion, whose choice has its fields by now."""
+    extra = getattr(choice, "model_extra", None) or {}
+    return {name: value for name, value in extra.items() if value is not None}
 
 
-def _hook_responses() -> None:
-    """With built-in tools, each turn is judged alone, and the response has the last one's risk."""
-    for kind in (contexts.SimpleContext, contexts.ParsableContext, contexts.HarmonyContext):
+def _refusal(choice: Any) -> Json:
+    return {"stop_reason": "refusal"} if choice.finish_reason == DECLINED else {}
 
-        @wrap(kind, "append_output")
-        def _(append: Any, self: Any, result: RequestOutput) -> None:
-            if isinstance(output := result.outputs[0], JudgedOutput):
-                self.judged = output
-                if output.finish_reason == DECLINED:
-                    self.response_parser = None
-            append(self, result)
 
-    @wrap(OpenAIServingResponses, "responses_full_generator")
-    async def _(respond: Any, *args: Any, **kwargs: Any) -> Any:
-        response, context = await respond(*args, **kwargs), args[4]
-        if isinstance(response, ResponsesResponse) and hasattr(context, "judged"):
-            _set(response, context.judged.verdict)
-            if context.judged.finish_reason == DECLINED:
-                response.status = "incomplete"
-                response.incomplete_details = IncompleteDetails(reason=DECLINED)
-        return response
+def write_message(convert: Any, self: Any, response: Any) -> Any:
+    message, choice = convert(self, response), response.choices[0]
+    fields = _fields_of(choice) | _refusal(choice)
+    return _ObservedMessage(**dict(message) | fields) if fields else message
 
-    @wrap(OpenAIServingResponses, "responses_stream_generator")
-    async def _(stream: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        context = args[4]
-        async for event in stream(*args, **kwargs):
-            if hasattr(context, "judged"):
-                _set(event, context.judged.verdict)
-            yield event
+
+async def write_message_stream(convert: Any, self: Any, chunks: Any) -> AsyncIterator[str]:
+    last = None
+
+    async def watched() -> AsyncIterator[Any]:
+        nonlocal last
+        async for chunk in chunks:
+            last = next(iter(getattr(chunk, "choices", ())), last)
+            yield chunk
+
+    def edit(event: Json) -> None:
+        event.update(_fields_of(last))
+        if event["type"] == "message_delta":
+            event["delta"] |= _refusal(last)
+
+    async for event in convert(self, watched()):
+        yield _edited(event, edit) if last and (_fields_of(last) or _refusal(last)) else event
+
+
+def keep_last_turn(append: Any, self: Any, result: RequestOutput) -> None:
+    """With built-in tools, each turn is observed alone, and the response has the last one's."""
+    if isinstance(output := result.outputs[0], ObservedOutput):
+        self.observed = output
+        if output.finish_reason == DECLINED:
+            self.response_parser = None
+    append(self, result)
+
+
+async def write_response(
+    respond: Any, self: Any, request: Any, params: Any, results: Any, context: Any, *args: Any,
+    **kwargs: Any,
+) -> Any:  # fmt: skip
+    response = await respond(self, request, params, results, context, *args, **kwargs)
+    if isinstance(response, ResponsesResponse) and hasattr(context, "observed"):
+        _set(response, context.observed.fields)
+        if context.observed.finish_reason == DECLINED:
+            response.status = "incomplete"
+            response.incomplete_details = IncompleteDetails(reason=DECLINED)
+    return response
+
+
+async def write_response_stream(
+    stream: Any, self: Any, request: Any, params: Any, results: Any, context: Any, *args: Any,
+    **kwargs: Any,
+) -> AsyncIterator[Any]:  # fmt: skip
+    tool_calls.use_test_of(context.response_parser)
+    async for event in stream(self, request, params, results, context, *args, **kwargs):
+        if hasattr(context, "observed"):
+            _set(event, context.observed.fields)
+        yield event

@@ -6,7 +6,8 @@ from typing import Any
 from fastapi import Depends, FastAPI, Request, Response
 
 from eaacd_vllm.api.explain import explain
-from eaacd_vllm.api.metrics import Metrics, RefreshOnScrape
+from eaacd_vllm.api.health import ReportSelfCheck
+from eaacd_vllm.api.keep_alive import DEFAULT_SECONDS, KeepAlive
 from eaacd_vllm.api.serving import Engine, require_json
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.models.identity import fingerprint
@@ -14,7 +15,8 @@ from eaacd_vllm.models.identity import fingerprint
 
 def attach_routes(app: FastAPI, admission: Callable[[], Any]) -> None:
     """`admission` returns the engine's `Admission`, which exists once the app is serving."""
-    app.add_middleware(RefreshOnScrape, metrics=Metrics(lambda: Engine(app.state)))
+    app.add_middleware(ReportSelfCheck, engine=lambda: Engine(app.state))
+    app.add_middleware(KeepAlive, app.state.args.sse_keep_alive_interval or DEFAULT_SECONDS)
 
     @app.get("/v1/decoding")
     def describe() -> dict[str, Any]:

@@ -30,11 +30,6 @@ async def complete(completion: Any, request: Request) -> Response | None:
     return await (create_chat_completion if chat else create_completion)(completion, request)
 
 
-def prompt_number(request_id: str) -> int:
-    """Which of a completion's prompts this request id belongs to."""
-    return int(request_id.rpartition("-")[2])
-
-
 class Engine:
     """The engine behind an app, from the app's `state`."""
 

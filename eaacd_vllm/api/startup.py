@@ -1,6 +1,7 @@
 """Turns `--decoding` into a worker class, or refuses before any weights load."""
 
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,48 +19,79 @@ _WORKERS = {
     "vllm.v1.worker.gpu_worker.Worker": "eaacd_vllm.engine.worker.GpuWorker",
     "vllm.v1.worker.cpu_worker.CPUWorker": "eaacd_vllm.cpu.worker.CpuWorker",
 }
-# An engine argument, the test for a value that we cannot serve, and why.
-_UNSUPPORTED_ARGUMENTS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "speculative_config": (bool, "speculative decoding"),
-    "enable_lora": (bool, "LoRA"),
-    "pipeline_parallel_size": (lambda size: size > 1, "pipeline parallelism"),
-    "data_parallel_size": (lambda size: size > 1, "data parallelism (run replicas instead)"),
-    "decode_context_parallel_size": (lambda size: size > 1, "context parallelism"),
-    "prefill_context_parallel_size": (lambda size: size > 1, "context parallelism"),
-    "enable_eplb": (bool, "expert load balancing"),
-    "enable_dbo": (bool, "dual-batch overlap"),
-    "enable_batch_sharded_sampling": (bool, "batch-sharded sampling"),
-    "kv_transfer_config": (bool, "KV connectors"),
-    "kv_offloading_size": (bool, "KV offloading"),
-    "cpu_offload_gb": (bool, "weight offloading"),
-    "offload_group_size": (bool, "weight offloading"),
-    "enable_sleep_mode": (bool, "sleep mode"),
-    "weight_transfer_config": (bool, "live weight updates"),
-    "enable_prompt_embeds": (bool, "prompt embeddings"),
-    "enable_return_routed_experts": (bool, "returning routed experts"),
-    "worker_cls": (lambda name: name != "auto", "another worker class"),
+# Where the finished configuration has a setting, the most that we can serve, and what it enables.
+# Its last name is its flag's, unless `_FLAGS` has another.
+_UNSUPPORTED = {
+    "speculative_config": (0, "speculative decoding"),
+    "lora_config": (0, "LoRA"),
+    "parallel_config.pipeline_parallel_size": (1, "pipeline parallelism"),
+    "parallel_config.data_parallel_size": (1, "data parallelism (run replicas instead)"),
+    "parallel_config.decode_context_parallel_size": (1, "context parallelism"),
+    "parallel_config.prefill_context_parallel_size": (1, "context parallelism"),
+    "parallel_config.enable_eplb": (0, "expert load balancing"),
+    "parallel_config.enable_dbo": (0, "dual-batch overlap"),
+    "parallel_config.ubatch_size": (1, "micro-batches"),
+    "cache_config.kv_offloading_size": (0, "KV offloading"),
+    "kv_transfer_config": (0, "KV connectors"),
+    "offload_config.uva.cpu_offload_gb": (0, "weight offloading"),
+    "offload_config.prefetch.offload_group_size": (0, "weight offloading"),
+    "model_config.enable_sleep_mode": (0, "sleep mode"),
+    "weight_transfer_config": (0, "live weight updates"),
+    "model_config.enable_prompt_embeds": (0, "prompt embeddings"),
+    "aux_output_config.enable_return_routed_experts": (0, "returning routed experts"),
 }
+_FLAGS = {"lora_config": "enable_lora"}
+_SHARED_WEIGHTS = ("ipc_cache", "model_share")  # load formats
+_SHARDED_SAMPLING = "batch-sharded sampling; pass --no-enable-batch-sharded-sampling"
 
 
 def configure(args: Any, server: ServerOptions, create: Callable[[], VllmConfig]) -> VllmConfig:
     """`create` is vLLM's own `create_engine_config` for these `EngineArgs`."""
-    for name, (unsupported, feature) in _UNSUPPORTED_ARGUMENTS.items():
-        if unsupported(getattr(args, name)):
-            flag = "--" + name.replace("_", "-")
-            raise UserError(f"--decoding does not support {feature}; remove {flag}.")
+    # The arguments go first, since vLLM may fetch a draft model, or fail in its own words.
+    _refuse_unsupported(lambda path: getattr(args, _argument(path)))
+    if args.enable_batch_sharded_sampling:
+        raise UserError(f"--decoding does not support {_SHARDED_SAMPLING}.")
+    if args.worker_cls != "auto":
+        raise UserError("--decoding does not support another worker class; remove --worker-cls.")
     if envs.VLLM_USE_RUST_FRONTEND:
         raise UserError("--decoding needs the Python front end; unset VLLM_USE_RUST_FRONTEND.")
 
     args.additional_config = with_server_options(args.additional_config, server)
     config = create()
+    _refuse_unsupported(lambda path: attrgetter(path)(config))
     for problem in _problems(config):
         raise UserError(f"--decoding does not support {problem}.")
 
+    _check_shared_weights(config, server)
     new_admission(config)  # checks the defaults and the risk model
     for key in (method.amateur for method in server.declarations if method.amateur):
         check_amateur(config.model_config, key, getattr(server.startup, key))
     config.parallel_config.worker_cls = _WORKERS[config.parallel_config.worker_cls]
     return config
+
+
+def _argument(path: str) -> str:
+    return _FLAGS.get(path, path.rpartition(".")[2])
+
+
+def _refuse_unsupported(setting: Callable[[str], Any]) -> None:
+    for path, (most, feature) in _UNSUPPORTED.items():
+        if (value := setting(path)) and (not most or value > most):
+            flag = "--" + _argument(path).replace("_", "-")
+            raise UserError(
+                f"--decoding does not support {feature}; remove {flag} or what sets it."
+            )
+
+
+def _check_shared_weights(config: VllmConfig, server: ServerOptions) -> None:
+    """Another process laid such weights out for vLLM's choice of kernel, and ours may differ."""
+    steering = [method.name for method in server.declarations if method.experts or method.weak_rank]
+    source = config.load_config.load_format
+    if steering and source in _SHARED_WEIGHTS and config.kernel_config.moe_backend == "auto":
+        raise UserError(
+            f"{steering[0]} chooses its own MoE kernel, which weights from {source} may not fit; "
+            "pass the same --moe-backend, such as triton, here and to the process that has them."
+        )
 
 
 def _problems(config: VllmConfig) -> Iterator[str]:
@@ -75,10 +107,8 @@ def _problems(config: VllmConfig) -> Iterator[str]:
         yield "pooling; pass --runner generate"
     if model.head_dtype != model.dtype:
         yield "a head_dtype other than the model's; remove it from --hf-overrides"
-    if config.speculative_config is not None:
-        yield "speculative decoding; serve the target model itself"
     if config.parallel_config.enable_batch_sharded_sampling:
-        yield "batch-sharded sampling; pass --no-enable-batch-sharded-sampling"
+        yield _SHARDED_SAMPLING
     ours = type(current_platform).__module__.startswith("eaacd_vllm.")
     if not (current_platform.is_cuda() or ours):
         yield f"vLLM's {current_platform.device_name} build; install its default CUDA wheel"

@@ -1,6 +1,5 @@
 """The routed experts."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -67,20 +66,14 @@ def cpu_fused_moe(
     out.copy_(torch.zeros(x.shape, dtype=torch.float32).index_add_(0, tokens, y))
 
 
-@functools.cache
-def honour_expert_maps() -> None:
+def honour_expert_map(
+    apply: Any, self: Any, *, topk_ids: Tensor, topk_weights: Tensor, **more: Any
+) -> None:
     """vLLM's CPU experts take every id for one of their own, also under expert parallelism."""
-    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
-
-    apply = CPUUnquantizedExperts.apply
-
-    def mapped(self: Any, *, topk_ids: Tensor, topk_weights: Tensor, **more: Any) -> None:
-        if (expert_map := more["expert_map"]) is not None:
-            local = expert_map[topk_ids]  # -1 for another rank's
-            topk_ids, topk_weights = local.clamp(min=0), topk_weights * (local >= 0)
-        apply(self, topk_ids=topk_ids, topk_weights=topk_weights, **more)
-
-    CPUUnquantizedExperts.apply = mapped
+    if (expert_map := more["expert_map"]) is not None:
+        local = expert_map[topk_ids]  # -1 for another rank's
+        topk_ids, topk_weights = local.clamp(min=0), topk_weights * (local >= 0)
+    apply(self, topk_ids=topk_ids, topk_weights=topk_weights, **more)
 
 
 def _project(

@@ -1,13 +1,16 @@
 """vLLM's CPU platform, steered away from every compiled kernel that the CUDA wheel lacks."""
 
+import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 from eaacd_vllm.upstream import releases
+from eaacd_vllm.upstream.patching import patch
 
 if TYPE_CHECKING:  # vllm.config imports this module
     from vllm.config import VllmConfig
@@ -31,15 +34,8 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        from vllm.v1.attention.backend import MultipleOf
-        from vllm.v1.attention.backends import cpu_attn
-
-        # Blocks of 32, and AVX-512 for FP8, are the compiled kernel's needs and not ours.
-        backend = cpu_attn.CPUAttentionBackend
-        backend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [MultipleOf(1)])
-        known = None, "bfloat16", "float16", *backend.supported_kv_cache_dtypes
-        backend.supports_kv_cache_dtype = staticmethod(lambda dtype: dtype in known)
-        cpu_attn._get_attn_isa = lambda *_, **__: "vec"
+        for wrapper in (allow_any_block_size, allow_every_cache_dtype, need_no_instruction_set):
+            patch(wrapper)
         return super().get_attn_backend_cls(*args, **kwargs)
 
     @classmethod
@@ -93,18 +89,41 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         """Each worker calls this before it loads the model."""
-        from vllm.model_executor.layers import utils, vocab_parallel_embedding
-        from vllm.v1.sample.ops import topk_topp_sampler
+        from eaacd_vllm.cpu.moe_ops import honour_expert_map
 
-        from eaacd_vllm.cpu.matmul import prepare_linear
-        from eaacd_vllm.cpu.moe_ops import honour_expert_maps
+        patch(honour_expert_map)
+        patch(multiply_in_pytorch)
+        patch(truncate_in_pytorch, on=importlib.import_module(releases.top_k_top_p_module()))
 
-        honour_expert_maps()
-        for module in (utils, vocab_parallel_embedding):
-            module.dispatch_cpu_unquantized_gemm = prepare_linear
 
-        # The one vLLM kernel that Triton's interpreter cannot run.
-        def top_k_top_p(logits: torch.Tensor, k: Any, p: Any, **_: Any) -> torch.Tensor:
-            return topk_topp_sampler.apply_top_k_top_p_pytorch(logits, k, p)
+# Blocks of 32, and AVX-512 for FP8, are the needs of vLLM's compiled attention and not of ours.
+def allow_any_block_size(_stock: Any, *_args: Any, **_kwargs: Any) -> list[Any]:
+    from vllm.v1.attention.backend import MultipleOf
 
-        topk_topp_sampler.apply_top_k_top_p_triton = top_k_top_p
+    return [MultipleOf(1)]
+
+
+def allow_every_cache_dtype(stock: Any, kv_cache_dtype: str | None) -> bool:
+    return kv_cache_dtype in (
+        None,
+        "bfloat16",
+        "float16",
+        *stock.__self__.supported_kv_cache_dtypes,
+    )
+
+
+def need_no_instruction_set(_stock: Any, *_args: Any, **_kwargs: Any) -> str:
+    return "vec"
+
+
+def multiply_in_pytorch(_stock: Any, *args: Any, **kwargs: Any) -> None:
+    from eaacd_vllm.cpu.matmul import prepare_linear
+
+    prepare_linear(*args, **kwargs)
+
+
+def truncate_in_pytorch(_stock: Any, logits: Tensor, k: Any, p: Any, **_hints: Any) -> Tensor:
+    """Top-k and top-p are the one vLLM kernel that Triton's interpreter cannot run."""
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+    return apply_top_k_top_p_pytorch(logits, k, p)

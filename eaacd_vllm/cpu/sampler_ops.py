@@ -9,6 +9,19 @@ from torch import Tensor
 from eaacd_vllm.cpu.registry import op
 
 
+def _noise(seed: int, position: int, vocab: int, drafting: bool = False) -> Tensor:
+    stream = np.random.default_rng([seed % 2**64, position, drafting])
+    return torch.from_numpy(stream.gumbel(size=vocab))
+
+
+def gumbel_noise(
+    seeds: Tensor, positions: Tensor, slots: Tensor, tokens: Tensor, vocab: int
+) -> Tensor:
+    """`engine.noise.gumbel_noise`, for the sampler below."""
+    pairs = zip(seeds[slots].tolist(), positions[tokens].tolist(), strict=True)
+    return torch.stack([_noise(seed, position, vocab).float() for seed, position in pairs])
+
+
 @op()
 def gumbel_sample_cpu(
     logits: Tensor,
@@ -24,10 +37,7 @@ def gumbel_sample_cpu(
     sampled = logits.argmax(-1)
     for row, slot in enumerate(slots.tolist()):
         if slot >= 0 and (heat := float(temperature[slot])) != 0:
-            stream = np.random.default_rng(
-                [int(seeds[slot]) % 2**64, int(positions[row]), drafting]
-            )
-            noise = torch.from_numpy(stream.gumbel(size=logits.shape[1]))
+            noise = _noise(int(seeds[slot]), int(positions[row]), logits.shape[1], drafting)
             sampled[row] = (logits[row] / (heat if apply_temperature else 1) + noise).argmax()
     return sampled
 

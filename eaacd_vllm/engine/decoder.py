@@ -2,47 +2,43 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from vllm.utils import torch_utils
-from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
-from eaacd_kernels import skippable
-from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.engine import plan
-from eaacd_vllm.engine.counts import Counts
-from eaacd_vllm.engine.graphs import Graphs, upload
+from eaacd_vllm.engine.graphs import Graphs
 from eaacd_vllm.engine.jobs import Jobs
 from eaacd_vllm.engine.model import TappedModel
+from eaacd_vllm.engine.observing import Observing, Shown, Source
 from eaacd_vllm.engine.plan import Row, Span
 from eaacd_vllm.engine.rows import Batch
-from eaacd_vllm.engine.signals import Residuals, Signaller
+from eaacd_vllm.engine.sampling import StockSampler
+from eaacd_vllm.engine.skipping import skipped_rows
 from eaacd_vllm.engine.stock import Runner
-from eaacd_vllm.engine.traces import Traces
-from eaacd_vllm.messages import risk_model
 from eaacd_vllm.methods import offered_methods
 from eaacd_vllm.methods.base import Contrast, Method, plausible
 from eaacd_vllm.models import model_shape
+from eaacd_vllm.models.observers import offered_observers
 from eaacd_vllm.models.parts import rms_gains
 from eaacd_vllm.options import ServerOptions
 
-Constrain = Callable[[Tensor, Sequence[int]], Tensor | None]  # see `sampling.Constraints.apply`
+Constrain = Callable[[Tensor, Sequence[Row]], Tensor | None]  # see `sampling.Constraints.apply`
 
 
 class Decoder:
     def __init__(self, runner: Runner, server: ServerOptions) -> None:
         self.server, self.device = server, runner.device
         self.methods = offered_methods(model_shape(runner.vllm_config.model_config), server)
+        observers = offered_observers(runner.vllm_config, server)
         layers = {layer for method in self.methods.values() for layer in method.residual_layers()}
-        self.risk_model = risk_model(runner.vllm_config.additional_config)
-        probe = self.risk_model.probe if self.risk_model else None
-        layers |= {*server.startup.risk_layers, *([probe.layer] if probe else [])}
+        layers |= {layer for observer in observers.values() for layer in observer.residual_layers()}
         self.model = TappedModel(runner, server.declarations, sorted(layers))
-        residuals = Residuals(self.model.taps, probe, self.device)
-        self.traces = Traces(residuals, server.startup.risk_layers)
-        self.signaller = Signaller(residuals)
+        self.observing = Observing(observers, self.model.taps)
+        self.sampler = StockSampler(runner)
         self.reach = None
         if any(type(method).skip is not Method.skip for method in self.methods.values()):
             gains = rms_gains(self.model.parts.final_norm)  # no other norm gives the bound
@@ -55,14 +51,15 @@ class Decoder:
         self.max_requests = runner.max_num_reqs
         self.jobs = Jobs(self.model, self.methods, server, self.max_rows)
         self.graphs = Graphs(self.device, self.max_rows)
-        self.counts = Counts(self.methods, self.device)
+        # By method: tokens that ran a second time, which observers hear of with its next rows.
+        self.shadow_tokens: Counter[str] = Counter()
 
     def run_weak_models(self, batch: Batch, spans: Sequence[Span]) -> None:
         """Every token of their requests, sampled or not, since each extends a KV cache."""
         for name in self.jobs.weak:
             ours = (span for span in spans if span.request.call.method == name)
             rows = [span.row(position) for span in ours for position in span.positions]
-            self.counts.on_host[name]["shadow_tokens"] += len(rows)
+            self.shadow_tokens[name] += len(rows)
             if self.graphs.holds(name) and len(rows) <= max(self.max_rows, self.max_requests):
                 # A request may read a prefix that another fills in this same step.
                 rows.sort(key=lambda row: row.position)
@@ -79,23 +76,19 @@ class Decoder:
         size: int,
         constrain: Constrain,
     ) -> Tensor:
-        """[`size` requests, V]: the methods' logits for `rows`, and the `stock` ones elsewhere."""
+        """[`size` logits rows, V]: the methods' logits for `rows`, and `stock` ones elsewhere."""
         stock = functools.cache(stock)
-        only_watched = {row.sequence: row for row in rows if not row.request.contrasts}
-        rows = self._not_skipped([row for row in rows if row.request.contrasts], stock)
+        if watched := [Shown(row, row.logits_row) for row in rows if not row.request.contrasts]:
+            self.observing.watch(watched, Source(stock(), stock(), {}))
+        rows = self._not_skipped(batch, [row for row in rows if row.request.contrasts], stock)
 
         def logits_of(alike: Sequence[Row]) -> Tensor:
             contrast = self._contrast(batch, alike, constrain)
-            if (method := alike[0].request.call.method) != PLAIN:
-                length = max(row.position for row in alike) + 1
-                self.counts.add(method, contrast, len(alike), length)
-            self.traces.watch(alike, contrast)
-            self.signaller.watch(dict(enumerate(alike)), contrast.plain, contrast.decision)
+            source = Source(contrast.plain, contrast.logits, contrast.signals())
+            self.observing.watch(self._shown(alike, range(len(alike))), source)
             return contrast.logits
 
-        logits = self._assemble(rows, logits_of, lambda row: row.sequence, stock, size)
-        self.signaller.watch(only_watched, logits)
-        return logits
+        return self._assemble(rows, logits_of, lambda row: row.logits_row, stock, size)
 
     def score(
         self, batch: Batch, rows: Sequence[Row], stock: Callable[[], Tensor], tokens: range
@@ -109,25 +102,28 @@ class Decoder:
             len(tokens),
         )
 
-    def _not_skipped(self, rows: Sequence[Row], stock: Callable[[], Tensor]) -> Sequence[Row]:
-        """Every rank has the same stock logits, and so keeps the same rows."""
-        asking = [row for row in rows if row.request.skip.certain or row.request.skip.below]
-        if not asking or self.reach is None:
+    def _not_skipped(
+        self, batch: Batch, rows: Sequence[Row], stock: Callable[[], Tensor]
+    ) -> Sequence[Row]:
+        if self.reach is None:
             return rows
-        table = upload(
-            [(row.sequence, *plan.bits(row.request.skip)) for row in asking], self.device
-        )
-        certain, below, fixed = table[1:].view(torch.float32)
-        with gpu_sync_allowed():  # the step's one wait
-            weights = skippable(stock(), table[0], certain, below, fixed, self.reach).tolist()
-        skipped = set()
-        for row, weight in zip(asking, weights, strict=True):
-            if weight >= 0:
-                skipped.add(row.sequence)
-                counts = self.counts.on_host[row.request.call.method]
-                counts["skipped_tokens"] += 1
-                counts["lambda"] += weight
-        return [row for row in rows if row.sequence not in skipped]
+        if skipped := skipped_rows(batch, rows, stock, self.reach, self.max_rows):
+            places = [row.logits_row for row in skipped]
+            uncertainty = torch.zeros(len(stock()))
+            uncertainty[places] = torch.tensor([*skipped.values()], dtype=torch.float32)
+            source = Source(stock(), stock(), {"lambda": uncertainty}, skipped=True)
+            self.observing.watch(self._shown([*skipped], places), source)
+        return [row for row in rows if row not in skipped]
+
+    def _shown(self, rows: Sequence[Row], places: Sequence[int]) -> list[Shown]:
+        """Shares each method's `shadow_tokens` out among its rows."""
+        left, shown = Counter(row.request.call.method for row in rows), []
+        for row, place in zip(rows, places, strict=True):
+            method = row.request.call.method
+            shown.append(Shown(row, place, self.shadow_tokens[method] // left[method]))
+            self.shadow_tokens[method] -= shown[-1].shadow_tokens
+            left[method] -= 1
+        return shown
 
     def _assemble(
         self,
@@ -157,7 +153,7 @@ class Decoder:
         contrast = self.graphs.run(job)
         if self.graphs.holds(job.kind):  # a replay runs no Python, and its shadow takes every row
             batch.shadow_tokens = 0 if call.shadow == "none" else len(rows)
-        self.counts.on_host[call.method]["shadow_tokens"] += batch.shadow_tokens
+        self.shadow_tokens[call.method] += batch.shadow_tokens
         self._cut_off(contrast, rows, constrain)
         return contrast
 
@@ -170,7 +166,7 @@ class Decoder:
         cutoffs = self._upload([row.request.options.cutoff for row in cut.values()], torch.float32)
         plain = judged = contrast.plain[which]
         allowed = None
-        if (constrained := constrain(plain, [row.sequence for row in cut.values()])) is not None:
+        if (constrained := constrain(plain, [*cut.values()])) is not None:
             allowed = constrained > -math.inf
             judged = constrained.where(allowed, plain)
         keeps = self.methods[rows[0].request.call.method].keeps_implausible

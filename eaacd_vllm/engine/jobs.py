@@ -67,8 +67,10 @@ class Jobs:
         def compute(table: Tensor) -> Contrast:
             batch.caches.forget_tables()  # each graph must derive its own
             hidden, weak = self._hidden[: table.shape[1]], self.weak.get(call.method)
-            view = EngineRows(batch, declared, weak, hidden, length, *table[:4])
-            return self.methods[call.method](view, table[4:].view(torch.float32), call.variant)
+            tokens, requests, slots = table[:3]
+            places = tokens, requests, batch.positions_of(tokens), slots
+            view = EngineRows(batch, declared, weak, hidden, length, *places)
+            return self.methods[call.method](view, table[3:].view(torch.float32), call.variant)
 
         columns = [(*row.place, row.request.slot, *row.settings) for row in rows]
         padding = (*last.place, last.request.slot, *last.request.padding)
@@ -80,7 +82,8 @@ class Jobs:
 
         def compute(table: Tensor) -> Tensor:
             batch.caches.forget_tables()
-            return self.weak[method].run(batch.caches, batch.input_ids, table)
+            positions = batch.positions_of(table[0])
+            return self.weak[method].run(batch.caches, batch.input_ids, positions, table)
 
         columns = [(*row.place, row.request.rank) for row in rows]
         return Job(method if static else None, columns, columns[-1], compute)

@@ -14,7 +14,15 @@ from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.engine.passages import Passages
 from eaacd_vllm.engine.passes.kv import check_attention
 from eaacd_vllm.engine.stock import Runner
-from eaacd_vllm.engine.taps import FINAL, AttentionLayer, Reached, SidePass, Taps, attention_layers
+from eaacd_vllm.engine.taps import (
+    FINAL,
+    AttentionLayer,
+    Reached,
+    SidePass,
+    Taps,
+    attention_layers,
+    tap_fused_all_reduces,
+)
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods.base import Experts
 from eaacd_vllm.models import family_of, model_shape
@@ -27,6 +35,10 @@ _ATTENTION_FUSIONS = (
     "fuse_rope_kvcache",
     "fuse_qk_norm_rope_kvcache",
     "fuse_rope_kvcache_cat_mla",
+)
+_STALE_COMPILATION = (
+    "The compiled model skips eaacd-vllm's taps; set VLLM_DISABLE_COMPILE_CACHE=1, "
+    "or pass -cc.mode=0."
 )
 
 
@@ -56,6 +68,8 @@ class TappedModel:
             self.passages = Passages(runner.max_num_reqs, runner.max_model_len, runner.device)
         query = any(d.attention for d in declared)
         self.taps = Taps(norms, self.attention, query, self.max_tokens, self.head.weight)
+        if norms:
+            tap_fused_all_reduces(parts.last_layer)
 
         passes = self.config.compilation_config.pass_config
         self.can_run_compiled = not any(getattr(passes, name) for name in _ATTENTION_FUSIONS)
@@ -82,7 +96,17 @@ class TappedModel:
             self.final_hidden(side, input_ids, positions)
         except Reached as reached:
             return reached.args[0]
-        raise skipped_taps()
+        raise self.skipped_taps()
+
+    def skipped_taps(self) -> UserError:
+        cause = (
+            "This model fuses a norm layer into another kernel, so it skips eaacd-vllm's taps; "
+            "offer only cad, cd or temper, without risk_layers or a risk model's probe."
+        )
+        is_compiled = any(
+            getattr(m, "do_not_compile", True) is False for m in self.module.modules()
+        )
+        return UserError(_STALE_COMPILATION if is_compiled else cause)
 
 
 def _readable_attention(module: nn.Module) -> list[AttentionLayer]:
@@ -99,13 +123,6 @@ def _readable_attention(module: nn.Module) -> list[AttentionLayer]:
     for layer in layers:
         check_attention(layer)
     return layers
-
-
-def skipped_taps() -> UserError:
-    return UserError(
-        "The compiled model skips eaacd-vllm's taps; set VLLM_DISABLE_COMPILE_CACHE=1, "
-        "or pass -cc.mode=0."
-    )
 
 
 def forward(module: nn.Module, input_ids: Tensor, positions: Tensor) -> Tensor:

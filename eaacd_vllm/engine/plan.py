@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from eaacd_vllm.declarations import PLAIN
-from eaacd_vllm.messages import Admitted
+from eaacd_vllm.engine.stock import InputBatch
 from eaacd_vllm.methods.base import Method, Skip
+from eaacd_vllm.observers.base import Observer
 from eaacd_vllm.options import Options
 
 
@@ -32,42 +33,52 @@ class Request:
     padding: tuple[int, ...]
     rank: int  # of its weak routing
     skip: Skip
-    trace: tuple[str, str] | None = None
+    observers: tuple[str, ...] = ()  # those that take numbers from its rows
     scored: range = range(0)  # the prompt positions whose next token is contrasted
     slot: int = 0  # where vLLM keeps its state
-    contrasts: bool = True  # false if all it needs is a risk
-    wants_risk: bool = False
+    contrasts: bool = True  # false if it is only observed
+    temperature: float = 0.0
+    unflattened: bool = False  # see `Method.unflattens`
 
     @classmethod
     def of(
         cls,
         method: Method,
-        admitted: Admitted,
+        options: Options,
+        observers: Sequence[Observer] = (),
+        *,
         scored_len: int = 0,
-        top_only: bool = False,
+        reads_one_token: bool = False,
         slot: int = 0,
         temperature: float = 0.0,
     ) -> "Request":
-        """`scored_len` is the prompt's length if its log-probabilities are wanted. `top_only` says
-        that vLLM reads nothing from its logits but their top token."""
-        options, declared = admitted.options, admitted.options.declaration
-        contrasts = bool(options.decoding != PLAIN or options.cutoff or admitted.trace)
-        wants_risk = options.risk != "off"
-        certain, below, weight = Skip() if admitted.trace or wants_risk else method.skip(options)
+        """`scored_len` is the prompt's length if its log-probabilities are wanted.
+        `reads_one_token` says that vLLM takes nothing from its logits but the token that wins."""
+        declared = options.declaration
+        generating = method.when_sampling(options) if temperature else options
+        contrasts = bool(options.decoding != PLAIN or options.cutoff)
+        may_skip = not any(observer.needs_contrast for observer in observers)
+        certain, below, weight = method.skip(generating) if may_skip else Skip()
+        certain = certain and reads_one_token and (method.skips_samples or not temperature)
         return cls(
             options,
             Call(options.decoding, method.variant(options), declared.shadow_of(options)),
-            bits(method.settings(method.when_sampling(options) if temperature else options)),
+            bits(method.settings(generating)),
             bits(method.settings(options)),
             bits(method.padding(options)),
             declared.rank_of(options),
-            Skip(certain and top_only, 0.0 if options.cutoff else below, weight),
-            admitted.trace,
+            Skip(certain, 0.0 if options.cutoff else below, weight),
+            tuple(observer.name for observer in observers if observer.has_numbers(options)),
             range(max(0, options.score_from - 1), scored_len - 1 if contrasts else 0),
             slot,
             contrasts,
-            wants_risk,
+            temperature,
+            method.unflattens(generating),
         )
+
+    @property
+    def skips_by_noise(self) -> bool:
+        return self.skip.certain and self.temperature > 0
 
 
 def bits(numbers: Sequence[float]) -> tuple[int, ...]:
@@ -79,16 +90,18 @@ class Row(NamedTuple):
     request: Request
     token: int  # among the batch's tokens
     sequence: int  # among its requests
-    position: int
+    position: int  # at least its position; the device has the exact one
     scored: bool = False
+    logits_row: int = 0  # if it is sampled: among the rows of the step's logits
+    nth: int = 0  # and among those of its request
 
     @property
     def settings(self) -> tuple[int, ...]:
         return self.request.prompt_settings if self.scored else self.request.settings
 
     @property
-    def place(self) -> tuple[int, int, int]:
-        return self.token, self.sequence, self.position
+    def place(self) -> tuple[int, int]:
+        return self.token, self.sequence
 
 
 class Span(NamedTuple):
@@ -98,14 +111,14 @@ class Span(NamedTuple):
     sequence: int
     first_token: int
     positions: range
-    samples: bool  # false until the last chunk of its prefill
+    logits_rows: range  # of its last tokens; empty until the last chunk of its prefill
 
     def row(self, position: int, scored: bool = False) -> Row:
         token = self.first_token + position - self.positions.start
         return Row(self.request, token, self.sequence, position, scored)
 
 
-def spans(input_batch: Any, requests: dict[str, Request]) -> list[Span]:
+def spans(input_batch: InputBatch, requests: dict[str, Request]) -> list[Span]:
     """vLLM reorders its batch at every step, so requests are found by id."""
     columns = (
         input_batch.query_start_loc_np,
@@ -113,17 +126,23 @@ def spans(input_batch: Any, requests: dict[str, Request]) -> list[Span]:
         input_batch.num_scheduled_tokens,
         input_batch.prefill_len_np,
     )
-    return [
-        Span(requests[id_], index, first, range(done, done + new), done + new >= prefill)
-        for index, (id_, first, done, new, prefill) in enumerate(
-            zip(input_batch.req_ids, *(column.tolist() for column in columns), strict=False)
-        )
-        if id_ in requests
-    ]
+    edges = input_batch.cu_num_logits_np.tolist()
+    found = []
+    for index, (name, first, done, new, prefill) in enumerate(
+        zip(input_batch.req_ids, *(column.tolist() for column in columns), strict=False)
+    ):
+        if name in requests:
+            sampled = range(edges[index], edges[index + 1]) if done + new >= prefill else range(0)
+            found.append(Span(requests[name], index, first, range(done, done + new), sampled))
+    return found
 
 
 def sampled_rows(batch: Iterable[Span]) -> list[Row]:
-    return [span.row(span.positions[-1]) for span in batch if span.samples]
+    return [
+        span.row(span.positions[nth - len(span.logits_rows)])._replace(logits_row=row, nth=nth)
+        for span in batch
+        for nth, row in enumerate(span.logits_rows)
+    ]
 
 
 def scored_rows(batch: Iterable[Span]) -> list[Row]:

@@ -85,7 +85,7 @@ def _requests(runner: Runner, seed: int = 0) -> dict[str, NewRequestData]:
             prompt_token_ids=prompt,
             prefill_token_ids=prompt,
             mm_features=[],
-            sampling_params=SamplingParams(temperature=0),
+            sampling_params=SamplingParams(seed=noise.randrange(2**31)),
             pooling_params=None,
             block_ids=tuple([free.pop() for _ in range(cdiv(length + 1, page))] for page in pages),
             num_computed_tokens=0,

@@ -23,14 +23,20 @@ from eaacd_vllm.methods.head import Head
 
 @dataclass
 class Batch:
-    """What the main pass left behind. A CUDA graph may use only the first three fields."""
+    """What the main pass left behind. A CUDA graph may use only the first four fields."""
 
     model: TappedModel
     caches: Caches
     input_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    seeds: Tensor  # [slots]: of vLLM's sampler
     history: Callable[[int], Tensor]  # a request's token ids, by its row in the batch
     hidden: Tensor  # [tokens, D]
     shadow_tokens: int = 0
+
+    def positions_of(self, tokens: Tensor) -> Tensor:
+        """From the device: under async scheduling, the host knows only an upper bound."""
+        return self.positions.index_select(0, tokens).int()
 
 
 @dataclass

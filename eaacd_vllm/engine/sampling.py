@@ -2,77 +2,124 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from vllm.sampling_params import SamplingParams, SamplingType
+from vllm.sampling_params import SamplingParams
 from vllm.utils import torch_utils
 
+from eaacd_vllm.engine.plan import Row
 from eaacd_vllm.engine.stock import Runner
+from eaacd_vllm.upstream.patching import patch
 
 
-def reads_top_only(runner: Runner, params: SamplingParams, slot: int) -> bool:
-    """Whether this request's answer depends only on the argmax of the logits that we give."""
-    return params.sampling_type == SamplingType.GREEDY and not (
-        params.logprobs is not None
-        or params.logprob_token_ids
-        or params.structured_outputs
-        or runner.sampler.needs_logits_processing[slot]  # a bias, a penalty or a processor
-        or runner.sampler.return_sampling_mask
-        or runner.masked_token_ids is not None
-        or runner.vllm_config.watermark_config
-    )
+class StockSampler:
+    def __init__(self, runner: Runner) -> None:
+        self.runner, sampler = runner, runner.sampler
+        # False if its draws do not come from `engine.noise`; the self-check settles the rest.
+        self.noise_is_known = sampler.trace_replay_state is None and not sampler.use_fp64_gumbel
+        # vLLM's own flag is also set by a temperature or a top-k, which change no logit's rank.
+        processors = [*sampler.logits_processors, sampler.thinking_budget_state]
+        self._active = np.zeros((len(processors), runner.max_num_reqs), bool)
+        for processor, active in zip(processors, self._active, strict=True):
+            _follow(processor, active)
+
+    @property
+    def seeds(self) -> Tensor:
+        """By slot. vLLM gives an unseeded request a random one."""
+        seeds = self.runner.sampler.sampling_states.seeds
+        return getattr(seeds, "gpu", seeds)  # the GPU runner wraps it
+
+    def processes(self, slots: int | np.ndarray) -> bool:
+        """Whether a bias, a penalty or a custom processor acts on any of these requests."""
+        return bool(self._active[:, slots].any())
+
+    def reads_one_token(self, params: SamplingParams, slot: int) -> bool:
+        """Whether the answer depends only on which token wins, by its logit and any noise."""
+        runner = self.runner
+        return (params.temperature == 0 or self.noise_is_known) and not (
+            params.logprobs is not None
+            or params.logprob_token_ids
+            or params.structured_outputs
+            or self.processes(slot)
+            or runner.sampler.return_sampling_mask
+            or runner.masked_token_ids is not None
+            or runner.vllm_config.watermark_config
+        )
+
+    def draw_by_seed(self, slot: int) -> None:
+        """Keeps FlashInfer's sampler, whose noise is its own, off any step with this request."""
+        self.runner.sampler.sampling_states.seeds_set[slot] = True
+
+
+def _follow(processor: Any, active: np.ndarray) -> None:
+    def note_active_processor(add_request: Any, slot: int, params: SamplingParams) -> bool:
+        active[slot] = answer = add_request(slot, params)
+        return answer
+
+    patch(note_active_processor, on=processor)
 
 
 class Constraints:
     """One step's grammars, biases, penalties and custom processors, in vLLM's own order."""
 
-    def __init__(self, runner: Runner, input_batch: Any, grammar_output: Any) -> None:
-        self.runner, self.batch, self.grammars = runner, input_batch, grammar_output
+    def __init__(self, sampler: StockSampler, input_batch: Any, grammar_output: Any) -> None:
+        self.sampler, self.batch, self.grammars = sampler, input_batch, grammar_output
 
-    def apply(self, plain: Tensor, sequences: Sequence[int]) -> Tensor | None:
-        """`plain` [R, V] of these requests of the batch as vLLM would sample from it, if changed.
+    def apply(self, plain: Tensor, rows: Sequence[Row]) -> Tensor | None:
+        """The `plain` logits [R, V] of `rows` as vLLM would sample from them, if changed.
 
         No other request's processors are run, since they may keep state.
         """
-        runner, batch, sampler = self.runner, self.batch, self.runner.sampler
-        slots = batch.idx_mapping_np[sequences]
-        processes = sampler.needs_logits_processing[slots].any()
+        runner = self.sampler.runner
+        sequences = list(dict.fromkeys(row.sequence for row in rows))
+        processes = self.sampler.processes(self.batch.idx_mapping_np[sequences])
         if not processes and self.grammars is None and runner.masked_token_ids is None:
             return None
 
         logits = plain.to(torch.float32, copy=True)
-        index = torch_utils.async_tensor_h2d(list(sequences), plain.device, torch.int64)
         if runner.masked_token_ids is not None:
             logits.index_fill_(-1, runner.masked_token_ids, -math.inf)
         if self.grammars is not None:
-            logits += self._grammar_masks[index]
+            logits.masked_fill_(self._forbidden(rows, logits), -math.inf)
         if processes:
-            tokens = batch.logits_indices[index]
-            context = SimpleNamespace(  # each runner has its own `LogitsContext` of these fields
-                expanded_idx_mapping=batch.expanded_idx_mapping[index],
-                idx_mapping=batch.idx_mapping[index],
-                idx_mapping_np=slots,
-                expanded_local_pos=batch.expanded_local_pos[index],
-                input_ids=batch.input_ids[tokens],
-                pos=batch.positions[tokens],
-                seq_lens_upper_bound_np=batch.seq_lens_cpu_upper_bound.numpy()[sequences],
-            )
-            for processor in sampler.logits_processors:
+            context = self._context(rows, sequences, plain.device)
+            for processor in runner.sampler.logits_processors:
                 logits = processor.apply(logits, context)
-            sampler.thinking_budget_state.apply(logits, context)
+            runner.sampler.thinking_budget_state.apply(logits, context)
         return logits
 
-    @cached_property
-    def _grammar_masks(self) -> Tensor:
-        """[requests, V]: 0, or −∞ for a token that the request's grammar forbids."""
-        runner, grammars = self.runner, self.grammars
-        shape = self.batch.num_reqs, runner.vllm_config.model_config.get_vocab_size()
-        masks = torch.zeros(shape, dtype=runner.dtype, device=runner.device)
-        runner.structured_outputs_worker.apply_grammar_bitmask(
-            masks, self.batch, grammars.structured_output_request_ids, grammars.grammar_bitmask
+    def _context(self, rows: Sequence[Row], sequences: list[int], device: torch.device) -> Any:
+        """Each runner has its own `LogitsContext` of these fields."""
+        batch, to_device = self.batch, torch_utils.async_tensor_h2d
+        places = to_device([row.logits_row for row in rows], device, torch.int64)
+        tokens = batch.logits_indices[places]
+        return SimpleNamespace(
+            expanded_idx_mapping=batch.expanded_idx_mapping[places],
+            idx_mapping=batch.idx_mapping[to_device(sequences, device, torch.int64)],
+            idx_mapping_np=batch.idx_mapping_np[sequences],
+            expanded_local_pos=batch.expanded_local_pos[places],
+            input_ids=batch.input_ids[tokens],
+            pos=batch.positions[tokens],
+            seq_lens_upper_bound_np=batch.seq_lens_cpu_upper_bound.numpy()[sequences],
         )
-        return masks
+
+    def _forbidden(self, rows: Sequence[Row], like: Tensor) -> Tensor:
+        """[R, V]: the tokens that each row's grammar forbids.
+
+        vLLM's own kernel is not used: its buffers allow one call a step, and a second would
+        overwrite a mask that the previous step has yet to read.
+        """
+        stride = self.sampler.runner.structured_outputs_worker.mask_stride
+        bitmask, names = self.grammars.grammar_bitmask, self.grammars.structured_output_request_ids
+        first_mask = {name: index * stride for index, name in enumerate(names)}
+        allowed = np.full((len(rows), bitmask.shape[1]), -1, np.int32)  # a set bit allows a token
+        for words, row in zip(allowed, rows, strict=True):
+            if (first := first_mask.get(self.batch.req_ids[row.sequence])) is not None:
+                words[:] = bitmask[first + row.nth]
+        packed = torch_utils.async_tensor_h2d(allowed, like.device)
+        bits = packed[..., None] >> torch.arange(32, dtype=torch.int32, device=like.device) & 1
+        return bits.flatten(1)[:, : like.shape[1]] == 0

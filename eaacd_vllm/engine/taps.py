@@ -5,6 +5,7 @@ where vLLM keeps attention metadata: the taps then leave the buffers alone, and 
 """
 
 import functools
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import direct_register_custom_op
 
 from eaacd_kernels import fp8
+from eaacd_vllm.upstream.patching import patch
 
 AttentionLayer: TypeAlias = Attention | MLAAttention
 
@@ -63,23 +65,31 @@ def attention_layers(model: nn.Module) -> list[AttentionLayer]:
 
 def divert_attention(layer: AttentionLayer, query_buffer: Tensor | None = None) -> None:
     """vLLM looks this method up at run time, inside an op that compilers do not open."""
-    is_latent = isinstance(layer, MLAAttention)
-    owner, name = (layer, "forward_impl") if is_latent else (layer.impl, "forward")
-    forward = getattr(owner, name)
 
-    def diverted(*args: Any, output: Tensor, **kwargs: Any) -> Any:
-        query, key, value, _, metadata = args[-5:]
+    def divert_attention_call(forward: Any, *args: Any, output: Tensor, **kwargs: Any) -> Any:
+        _, query, key, value, _, metadata = args
         # With an FP8 cache, some backends have vLLM round the query too.
         plain = functools.partial(fp8.decode, query, layer.act_dtype, layer._q_scale_float)
-        if not isinstance(metadata, SidePass):
-            if query_buffer is not None:
-                query_buffer[: len(query)].copy_(plain())
-            return forward(*args, output=output, **kwargs)
-        if is_latent:
-            return _attend_latent(metadata, layer, query, key, value, output)
-        return metadata.attend(layer, plain(), key, value, output)
+        if isinstance(metadata, SidePass):
+            return metadata.attend(layer, plain(), key, value, output)
+        if query_buffer is not None:
+            query_buffer[: len(query)].copy_(plain())
+        return forward(*args, output=output, **kwargs)
 
-    setattr(owner, name, diverted)
+    def divert_latent_attention_call(
+        forward: Any, *args: Any, output: Tensor, **kwargs: Any
+    ) -> Any:
+        query, latent, rotary, _, metadata = args
+        if isinstance(metadata, SidePass):
+            return _attend_latent(metadata, layer, query, latent, rotary, output)
+        if query_buffer is not None:
+            query_buffer[: len(query)].copy_(query)
+        return forward(*args, output=output, **kwargs)
+
+    if isinstance(layer, MLAAttention):
+        patch(divert_latent_attention_call, on=layer)
+    else:
+        patch(divert_attention_call, on=layer.impl)
 
 
 def _attend_latent(
@@ -120,7 +130,7 @@ class Taps:
         _streams.clear()
         _streams.update(self.streams)
         for stream, norm in norms.items():
-            norm.register_forward_hook(_ResidualHook(stream))
+            _tap_norm(norm, stream)
 
         self._buffers = [*self.streams.values()]
         for layer in attention:
@@ -136,6 +146,32 @@ class Taps:
 
     def is_poisoned(self) -> bool:
         return any((buffer[0] == _POISON).all() for buffer in self._buffers)
+
+
+def _tap_norm(norm: Any, stream: int) -> None:
+    def tap_fused_norm(forward_fused: Any, *args: Any, **kwargs: Any) -> Any:
+        """Qwen3.5 calls its norms this way on NVIDIA's GPUs, past any hook."""
+        *_, residual = output = forward_fused(*args, **kwargs)
+        torch.ops.vllm.eaacd_tap(residual, stream)
+        return output
+
+    norm.register_forward_hook(_ResidualHook(stream))
+    norm.eaacd_stream = stream
+    if hasattr(norm, "forward_fused"):
+        patch(tap_fused_norm, on=norm)
+
+
+def tap_fused_all_reduces(layer: nn.Module) -> None:
+    """Some decoder layers hand a norm's weight to a fused all-reduce, and never call the norm."""
+    if hasattr(module := sys.modules[type(layer).__module__], "fused_allreduce_rms_norm"):
+        patch(tap_fused_all_reduce, on=module)
+
+
+def tap_fused_all_reduce(fused: Any, x: Tensor, residual: Tensor | None, norm: Any) -> Any:
+    normed, total = fused(x, residual, norm)
+    if hasattr(norm, "eaacd_stream"):
+        torch.ops.vllm.eaacd_tap(total, norm.eaacd_stream)
+    return normed, total
 
 
 class _ResidualHook:

@@ -1,6 +1,7 @@
 """The worker class that `--decoding` selects, and the calls that the API process makes to it."""
 
 import logging
+import shlex
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,10 +9,9 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from eaacd_kernels.backend import INTERPRETED, uses_triton
 from eaacd_vllm.declarations import declarations
-from eaacd_vllm.engine import selfcheck, warmup
+from eaacd_vllm.engine import selfcheck, stock, warmup
 from eaacd_vllm.engine.runner import DecodingRunner
-from eaacd_vllm.engine.stock import Hooks, vet
-from eaacd_vllm.messages import TracedSequence
+from eaacd_vllm.upstream.patching import check_role
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -20,20 +20,26 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
     def init_device(self) -> None:
         super().init_device()
         # The CPU worker builds its runner inline, so this is the one way that suits both.
-        stock = type(self.model_runner)
-        vet(stock, Hooks)
-        self.model_runner.__class__ = type(f"Decoding{stock.__name__}", (DecodingRunner, stock), {})
+        kind = type(self.model_runner)
+        check_role("worker", Worker)
+        check_role("runner", kind)
+        if self.device.type == "cuda":
+            check_role("gpu_runner", kind)
+        stock.vet_messages()
+        self.model_runner.__class__ = type(f"Decoding{kind.__name__}", (DecodingRunner, kind), {})
 
     def compile_or_warm_up_model(self) -> Any:
         runner = self.model_runner
-        vet(runner)
+        stock.vet(runner, stock.Runner, "runner")
+        if self.device.type == "cuda":
+            stock.vet(runner, stock.GpuRunner, "runner")
         if (kv_cache := getattr(runner, "extensible_kv_cache", None)) is not None:
             # This cache is sized from warm-up's peaks, not from the earlier profile.
             torch.accelerator.reset_peak_memory_stats(self.device)
             warmup.rehearse(runner, runner.decoder)
             kv_cache.record_transient_peak()
             torch.accelerator.empty_cache()
-        with warmup.wider_logits(runner):
+        with warmup.wider_logits(runner, runner.decoder):
             times = super().compile_or_warm_up_model()
         if kv_cache is None:
             self._get_ready()
@@ -43,26 +49,18 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
         super().extend_kv_cache(num_blocks)
         self._get_ready()
 
-    def open_trace(self, trace_id: str) -> None:
-        if self.rank == 0:
-            self.model_runner.decoder.traces.open(trace_id)
-
-    def close_trace(self, trace_id: str) -> list[TracedSequence]:
-        return self.model_runner.decoder.traces.close(trace_id)
-
-    def take_decoding_counts(self) -> dict[str, dict[str, float]]:
-        return self.model_runner.decoder.counts.take()
+    def self_check_failed(self) -> bool:
+        return self._self_check_failed
 
     def _get_ready(self) -> None:
-        selfcheck.run(self)
+        self._self_check_failed = not selfcheck.run(self)
         if self.rank == 0:
             self._announce()
 
     def _announce(self) -> None:
         decoder = self.model_runner.decoder
         server = decoder.server
-        options = server.defaults.model_dump(exclude={"decoding", "decline_text"})
-        options |= server.startup.model_dump()
+        options = server.defaults.model_dump(exclude={"decoding"}) | server.startup.model_dump()
         unused = tuple(f"{name}_" for name in declarations() if name not in server.methods)
         backend = "PyTorch"
         if uses_triton(self.device):
@@ -73,7 +71,7 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
             ", ".join(server.methods),
             server.defaults.decoding,
             " ".join(
-                f"{k}={v}"
+                f"{k}={shlex.quote(str(v))}"
                 for k, v in options.items()
                 if v not in (None, []) and not k.startswith(unused)
             ),

@@ -61,6 +61,12 @@ class Rows(Protocol):
         """[R, V] from the method's second model: SCMoE's weak routing, or CD's amateur."""
 
 
+class Explanation(Protocol):
+    """How a method reached its logits. It must be a named tuple of tensors, for CUDA graphs."""
+
+    def signals(self) -> dict[str, Tensor]: ...
+
+
 class Decision(NamedTuple):
     """How EAACD reached each row's logits. M is the most groups that a row may have."""
 
@@ -70,18 +76,28 @@ class Decision(NamedTuple):
     mask: Tensor  # [R, L]
     used_entropies: Tensor  # [R]
 
+    def signals(self) -> dict[str, Tensor]:
+        return self._asdict()
+
 
 class WithoutPassage(NamedTuple):
     """How context-aware decoding reached them."""
 
     logits: Tensor  # [R, V]: z̃
 
+    def signals(self) -> dict[str, Tensor]:
+        return {"logits_without_passage": self.logits}
+
 
 class Contrast(NamedTuple):
     logits: Tensor  # [R, V], float32: the method's, before any plausibility cut-off
     plain: Tensor  # [R, V]: z
     uncertainty: Tensor  # [R]: λ
-    decision: Decision | WithoutPassage | None = None
+    decision: Explanation | None = None
+
+    def signals(self) -> dict[str, Tensor]:
+        """What observers may read, by name. Each is [R, ...]."""
+        return {"lambda": self.uncertainty} | (self.decision.signals() if self.decision else {})
 
 
 class Skip(NamedTuple):
@@ -98,6 +114,7 @@ class Method:
     """A function from rows to logits. The defaults suit a method with no options."""
 
     keeps_implausible = False  # whether tokens outside the cut-off keep z, instead of −∞
+    skips_samples = False  # whether `Skip`'s promise gives the logits' scale too, as samples need
 
     def __init__(self, shape: Shape, server: ServerOptions) -> None:
         self.shape, self.server = shape, server
@@ -121,6 +138,10 @@ class Method:
 
     def skip(self, options: Options) -> Skip:
         return Skip()
+
+    def unflattens(self, options: Options) -> bool:
+        """Whether the logits are those of `Skip`'s promise divided by max(1 − λ, 0.01)."""
+        return False
 
     def variant(self, options: Options) -> Hashable:
         """The options that change what is run, so their rows cannot share a call."""

@@ -5,7 +5,7 @@ which makes running every expert cost k times as much. Every other layer keeps v
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -15,6 +15,7 @@ from vllm.platforms import current_platform
 
 from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.upstream.patching import patched
 
 # These take k from the routes that they are passed. Any other is assumed not to.
 _ANY_TOP_K = ("TritonExperts", "MarlinExperts", "OAITritonExperts", "TrtLlmFp8ExpertsModular")
@@ -27,21 +28,16 @@ def usable_moe_kernels(config: VllmConfig, methods: Iterable[Declaration]) -> It
     reroutes = any(method.weak_rank for method in methods)
     runs_all_experts = any(method.experts for method in methods)
     last = config.model_config.get_total_num_hidden_layers() - 1
-    choose = RoutedExperts._get_quant_method
 
-    def steered(self: Any, prefix: str, quantisation: Any, moe: Any) -> Any:
+    def steer_moe_kernel(choose: Any, self: Any, prefix: str, quantisation: Any, moe: Any) -> Any:
         all_experts = runs_all_experts and extract_layer_index(prefix) == last
         moe.require_decomposed_backend |= reroutes or all_experts
         if all_experts and quantisation is None and moe.moe_backend == "auto":
             moe.moe_backend = "triton"
         return choose(self, prefix, quantisation, moe)
 
-    if current_platform.is_cuda():
-        RoutedExperts._get_quant_method = steered
-    try:
+    with patched(steer_moe_kernel) if current_platform.is_cuda() else nullcontext():
         yield
-    finally:
-        RoutedExperts._get_quant_method = choose
 
 
 def check_routable(routed: RoutedExperts) -> None:

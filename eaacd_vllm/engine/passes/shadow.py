@@ -6,11 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from eaacd_kernels import masked_attention
-from eaacd_kernels.backend import uses_triton
 from eaacd_kernels.dense import dense_attention
-from eaacd_kernels.paged import PagedKV
-from eaacd_vllm.cpu.in_place import is_read_in_place
+from eaacd_vllm.engine.kernels import KERNELS
 from eaacd_vllm.engine.passes.kv import Caches
 from eaacd_vllm.engine.taps import AttentionLayer, SidePass
 
@@ -31,16 +28,8 @@ class QueryShadow(SidePass):
     def attend(
         self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, out: Tensor
     ) -> None:
-        cache = self.caches.of(layer)
-        attend = masked_attention
-        if _suits_numba(cache):
-            from eaacd_vllm.cpu.decode_attention import shadow_attention as attend  # slow to import
-        attend(query, key, value, cache, self.requests, self.positions, self.mask, out)
-
-
-def _suits_numba(cache: PagedKV) -> bool:
-    on_cpu = not uses_triton(cache.keys.device)
-    return on_cpu and cache.keys.shape == cache.values.shape and is_read_in_place(cache.keys)
+        where = self.caches.of(layer), self.requests, self.positions, self.mask
+        KERNELS.shadow_attention(query, key, value, *where, out)
 
 
 @dataclass

@@ -23,6 +23,7 @@ from eaacd_vllm.errors import UserError
 from eaacd_vllm.models.amateur import load_amateur
 from eaacd_vllm.models.moe_kernels import check_routable
 from eaacd_vllm.options import ServerOptions
+from eaacd_vllm.upstream.patching import patch
 
 
 @dataclass
@@ -52,9 +53,9 @@ class WeakModel:
             twin.layer_name = f"{name}.{layer.layer_name}"
             served.config.compilation_config.static_forward_context[twin.layer_name] = twin
 
-    def run(self, caches: Caches, input_ids: Tensor, table: Tensor) -> Tensor:
-        """Extend the KV cache by the rows of `table`: tokens, requests, positions and ranks."""
-        tokens, requests, positions, ranks = table
+    def run(self, caches: Caches, input_ids: Tensor, positions: Tensor, table: Tensor) -> Tensor:
+        """Extend the KV cache by the rows of `table`: tokens, requests and ranks."""
+        tokens, requests, ranks = table
         side = WeakPass(caches, self.twins, requests, positions, ranks)
         with uncompiled(side, self.config):
             hidden = forward(self.module, input_ids.index_select(0, tokens), positions)
@@ -84,10 +85,11 @@ def weak_model(model: TappedModel, server: ServerOptions, declared: Declaration)
 
 
 def _divert_routing(router: Any) -> None:
-    select = router._select_experts
     scale = getattr(router, "routed_scaling_factor", 1)  # 1 where the block applies it instead
 
-    def diverted(hidden_states: Tensor, router_logits: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def route_weakly(
+        select: Any, hidden_states: Tensor, router_logits: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         weights, ids = select(hidden_states, router_logits, *args, **kwargs)
         if torch.compiler.is_compiling():  # the weak pass runs uncompiled
             return weights, ids
@@ -101,4 +103,4 @@ def _divert_routing(router: Any) -> None:
         weights = (offsets == 0).to(weights.dtype) * scale
         return weights.repeat(len(ids), 1), chosen.to(ids.dtype)
 
-    router._select_experts = diverted
+    patch(route_weakly, on=router)

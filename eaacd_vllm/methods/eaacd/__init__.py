@@ -21,6 +21,8 @@ class Variant(NamedTuple):
 
 
 class Eaacd(Method):
+    skips_samples = True
+
     def __call__(self, rows: Rows, settings: Tensor, variant: Variant) -> Contrast:
         options = Settings(*settings)
 
@@ -65,6 +67,9 @@ class Eaacd(Method):
 
     def skip(self, options: Options) -> Skip:
         return Skip(options.eaacd_skip == "on", options.eaacd_min_lambda)
+
+    def unflattens(self, options: Options) -> bool:
+        return options.eaacd_flatten == "off"
 
     def variant(self, options: Options) -> Variant:
         # Two widths bound the number of graphs, and the server's default pays for no extra group.

@@ -1,0 +1,158 @@
+"""Shows a step's sampled rows to the observers that their requests want."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from eaacd_kernels import token_scores
+from eaacd_vllm.engine.graphs import upload
+from eaacd_vllm.engine.plan import Row
+from eaacd_vllm.engine.taps import Taps
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.observers import channel
+from eaacd_vllm.observers.base import Observer
+
+
+class Source(NamedTuple):
+    """Tensors that hold some rows, and perhaps others."""
+
+    plain: Tensor
+    logits: Tensor
+    signals: Mapping[str, Tensor]
+    skipped: bool = False  # then `signals` are on the host
+
+
+class Shown(NamedTuple):
+    row: Row
+    place: int  # in its `Source`
+    shadow_tokens: int = 0
+
+
+class WatchedRows:
+    """`observers.base.Watched` on the live engine. It touches the device only when asked."""
+
+    def __init__(self, shown: Sequence[Shown], source: Source, taps: Taps) -> None:
+        self._shown, self._source, self._taps = shown, source, taps
+        self._places = [place for _, place, _ in shown]
+        self.options = [row.request.options for row, _, _ in shown]
+        self.length = max(row.position for row, _, _ in shown) + 1
+        self.skipped = source.skipped
+        self.shadow_tokens = [tokens for _, _, tokens in shown]
+
+    @cached_property
+    def plain(self) -> Tensor:
+        return self._ours(self._source.plain)
+
+    @cached_property
+    def logits(self) -> Tensor:
+        return self._ours(self._source.logits)
+
+    def copy_of_plain(self) -> Tensor:
+        return self._source.plain.index_select(0, self._table[0])
+
+    def signal(self, name: str) -> Tensor | None:
+        if (signal := self._source.signals.get(name)) is None:
+            return None
+        return signal[self._places] if self.skipped else self._ours(signal)
+
+    def residual(self, layer: int) -> Tensor:
+        if layer not in self._taps.streams:  # start-up runs every observer, so no request fails
+            raise UserError(f"An observer does not declare its residual layer {layer}.")
+        return self._taps.streams[layer].index_select(0, self._table[1])
+
+    def _ours(self, x: Tensor) -> Tensor:
+        if self._places == list(range(len(self._places))):
+            return x[: len(self._places)]
+        return x.index_select(0, self._table[0])
+
+    @cached_property
+    def _table(self) -> Tensor:
+        columns = [(place, row.token) for row, place, _ in self._shown]
+        return upload(columns, self._source.plain.device)
+
+
+@dataclass
+class SampledRows:
+    """`observers.base.Sampled`, likewise."""
+
+    rows: Sequence[Row]
+    served: Tensor  # [logits rows, V]
+    sampled: Tensor  # [requests, most tokens in a step]
+    is_plain: bool
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        return self.sampled.flatten().index_select(0, self._table[0])
+
+    def scores(self, logits: Tensor | None = None) -> Tensor:
+        if logits is None:
+            return token_scores(self.served, self._table[1], self.tokens)
+        return token_scores(logits, self._table[2], self.tokens)
+
+    @cached_property
+    def _table(self) -> Tensor:
+        width = self.sampled.shape[1]
+        columns = [(r.sequence * width + r.nth, r.logits_row, i) for i, r in enumerate(self.rows)]
+        return upload(columns, self.served.device)
+
+
+class Observed(NamedTuple):
+    rows: Sequence[Row]  # which want the same observers
+    numbers: list[channel.Columns]  # of each of those
+
+
+class _Pending(NamedTuple):
+    rows: Sequence[Row]
+    kept: dict[str, Any]  # by observer
+    is_plain: bool
+
+
+class Observing:
+    def __init__(self, observers: Mapping[str, Observer], taps: Taps) -> None:
+        self.observers, self._taps = observers, taps
+        self._pending: list[_Pending] = []
+
+    def watch(self, shown: Sequence[Shown], source: Source) -> None:
+        """Call this before anything overwrites `source`."""
+        by_observers = defaultdict(list)
+        for one in shown:
+            if names := one.row.request.observers:
+                by_observers[names].append(one)
+        for names, alike in by_observers.items():
+            watched = WatchedRows(alike, source, self._taps)
+            kept = {name: self.observers[name].watch(watched) for name in names}
+            rows = [one.row for one in alike]
+            self._pending.append(_Pending(rows, kept, source.logits is source.plain))
+
+    def finish(self, served: Tensor, sampled: Tensor, banned: bool) -> list[Observed]:
+        """`banned` says that vLLM has since banned tokens in `served`."""
+        pending, self._pending = self._pending, []
+        observed = []
+        for rows, kept, is_plain in pending:
+            after = SampledRows(rows, served, sampled, is_plain and not banned)
+            numbers = (self.observers[name].numbers(kept[name], after) for name in kept)
+            observed.append(Observed(rows, [[x] if torch.is_tensor(x) else x for x in numbers]))
+        return observed
+
+
+def to_front_end(
+    observed: Sequence[Observed], request_ids: Sequence[str], scores: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """By request: its rows of the channel. `scores` are what vLLM itself had put there."""
+    sent = dict(scores)
+    for rows, numbers in observed:
+        packed = channel.pack(numbers)
+        own = slice(0, 0)
+        for sequence, alike in groupby(row.sequence for row in rows):
+            own, name = slice(own.stop, own.stop + len([*alike])), request_ids[sequence]
+            if name in scores:
+                sent[name] = channel.pack([[x[own] for x in xs] for xs in numbers], scores[name])
+            else:
+                sent[name] = packed[own]
+    return sent

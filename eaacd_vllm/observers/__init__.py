@@ -1,0 +1,85 @@
+"""Observers watch tokens and change none. This module declares them, without PyTorch or vLLM.
+
+Another package adds one by naming its `ObserverDeclaration` in the entry point group
+`ENTRY_POINTS`. A server offers it if `observers` in `--decoding-config` lists it.
+"""
+
+import functools
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Annotated, Literal
+
+from pydantic import Field, StrictInt
+
+from eaacd_vllm.declarations import OptionSet
+from eaacd_vllm.errors import UserError
+
+ENTRY_POINTS = "eaacd_vllm.observers"
+
+
+@dataclass(frozen=True)
+class ObserverDeclaration:
+    name: str
+    implementation: str  # "module:class", of an `observers.base.Observer`
+    options: type[OptionSet] | None = None  # one is called `name`, and is "off" by default
+    startup: type[OptionSet] | None = None  # options that only `--decoding-config` may set
+    always_offered: bool = False
+    offered_by: str | None = None  # a start-up option that offers it by being set
+    how_to_offer: str = ""  # ends "NAME=report needs ..."
+
+    def __post_init__(self) -> None:
+        switch = self.options and self.options.model_fields.get(self.name)
+        if self.options and getattr(switch, "default", None) != "off":
+            raise UserError(f'The observer needs an option {self.name}, whose default is "off".')
+
+
+class _Risk(OptionSet):
+    risk: Literal["off", "report", "decline"] = Field(
+        default="off", description="off, report or decline"
+    )
+    risk_threshold: float | None = Field(
+        default=None, ge=0, le=1, description="a number from 0 to 1"
+    )
+    risk_tool_calls: Literal["judge", "pass"] = Field(default="judge", description="judge or pass")
+    decline_text: str = Field(
+        default="I don't know.", max_length=10_000, description="a text of up to 10,000 characters"
+    )
+
+
+class _RiskStartup(OptionSet):
+    risk_model: str | None = Field(
+        default=None, description="the path of a file from `eaacd tune --risk`"
+    )
+
+
+class _TraceStartup(OptionSet):
+    risk_layers: list[Annotated[StrictInt, Field(ge=0, lt=2**31)]] = Field(
+        default=[], description="a list of layer numbers"
+    )
+
+
+BUILT_IN = (
+    ObserverDeclaration("counters", "eaacd_vllm.observers.counters:Counters", always_offered=True),
+    ObserverDeclaration(
+        "trace", "eaacd_vllm.observers.trace:Trace", startup=_TraceStartup, always_offered=True
+    ),
+    ObserverDeclaration(
+        "risk",
+        "eaacd_vllm.observers.risk:Risk",
+        _Risk,
+        _RiskStartup,
+        offered_by="risk_model",
+        how_to_offer="a risk_model in --decoding-config; `eaacd tune --risk` fits one",
+    ),
+)
+
+
+@functools.cache
+def observer_declarations() -> dict[str, ObserverDeclaration]:
+    """Every installed observer, by name."""
+    found = {declared.name: declared for declared in BUILT_IN}
+    for entry in entry_points(group=ENTRY_POINTS):
+        declared = entry.load()
+        if found.setdefault(declared.name, declared) is not declared:
+            raise UserError(f"{entry.value} declares {declared.name}, already an observer.")
+    return found

@@ -1,0 +1,158 @@
+"""What an observer is. Shapes: R rows, D hidden size, V vocabulary, W numbers for each row.
+
+In the worker, `watch` and `numbers` turn each logits row into a few numbers. In the API process,
+a `Reader` folds one answer's numbers into the fields of its reply.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from eaacd_vllm.messages import Passage, Span
+from eaacd_vllm.options import Options, ServerOptions
+
+Numbers = Tensor | Sequence[Tensor]  # [R, W], or several side by side, each on the device or host
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The server that an observer is built for, once in each process."""
+
+    server: ServerOptions
+    files: Mapping[str, Any]  # what each offered observer's `load` returned, by its name
+    checkpoint: str
+    served_name: str  # the `model_name` of metrics
+    layers: int
+    hidden_size: int
+    fingerprint: Callable[[], str]  # of the weights; slow, and may raise `UserError`
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A request, as the API process knows it."""
+
+    options: Options
+    prompt: Sequence[int]
+    temperature: float = 0.0
+    truncates: bool = False  # whether it samples with top-k, top-p or min-p
+    only_scores: bool = False  # it wants its prompt's log-probabilities, and at most one token
+    explained: bool = False  # it came by the explain route
+    marked: Sequence[Span] = ()  # its passages' tokens, wherever they occur
+    passages: Sequence[Passage] = ()  # for an observer that `reads_passages`
+
+
+class Watched(Protocol):
+    """R rows that are about to be sampled. The step overwrites these tensors: keep only copies."""
+
+    options: Sequence[Options]
+    length: int  # more than any row's position
+    skipped: bool  # their method was not run, since its result was certain
+    shadow_tokens: Sequence[int]  # each row's share of the tokens that its method ran again
+
+    @property
+    def plain(self) -> Tensor:
+        """[R, V]: the model's own logits."""
+
+    @property
+    def logits(self) -> Tensor:
+        """[R, V]: the method's, after its cut-off."""
+
+    def copy_of_plain(self) -> Tensor:
+        """`plain`, in memory of its own."""
+
+    def signal(self, name: str) -> Tensor | None:
+        """[R, ...] from `Contrast.signals`, if the method gave it. Skipped rows have `lambda`."""
+
+    def residual(self, layer: int) -> Tensor:
+        """[R, D]: a copy of the residual stream after this many decoder layers."""
+
+
+class Sampled(Protocol):
+    """The same rows, once vLLM has sampled them."""
+
+    is_plain: bool  # whether it sampled from the model's own logits, with no token banned
+
+    @property
+    def tokens(self) -> Tensor:
+        """[R]"""
+
+    def scores(self, logits: Tensor | None = None) -> Tensor:
+        """[R, 3]: the token's log-probability, λ, and whether another token is on top. Under
+        `logits` [R, V], or by default under those that it was sampled from."""
+
+
+class Ending(NamedTuple):
+    """How an answer ended, if it was not interrupted."""
+
+    only_calls_tools: Callable[[], bool]  # parses the answer as its route will
+
+
+class Reader:
+    """One answer's result so far. It runs in the server's event loop, so it must be quick."""
+
+    holds = False  # while true, a stream's text is held back
+
+    def add(self, tokens: Sequence[int], numbers: NDArray | None) -> None:
+        """One step's tokens, and their numbers [tokens, W] unless the observer has none."""
+
+    def fields(self) -> dict[str, Any]:
+        """What to add to the reply, as JSON values."""
+        return {}
+
+    def finish(self, ending: Ending) -> str | None:
+        """The text that replaces the answer, if it is declined."""
+        return None
+
+
+class Observer:
+    """The defaults suit one with a single option, which switches it on."""
+
+    needs_contrast = False  # it reads a method's signals or logits, so its rows never skip
+    reads_passages = False
+    logits_copies = 0  # of the whole batch's logits, which start-up sets memory aside for
+
+    def __init__(self, name: str, setup: Setup) -> None:
+        self.name, self.setup = name, setup
+
+    @classmethod
+    def load(cls, server: ServerOptions) -> Any:
+        """Read any file, once, into JSON values that every process gets in `Setup.files`."""
+        return None
+
+    def residual_layers(self) -> Sequence[int]:
+        """Every layer that it may pass to `Watched.residual`."""
+        return ()
+
+    def check_server(self) -> None:
+        """Raise `UserError` if it cannot work with this model and these defaults."""
+
+    def wants(self, options: Options, explained: bool) -> bool:
+        return getattr(options, self.name) != "off"
+
+    def check(self, asked: Asked) -> None:
+        """Raise `UserError` to refuse a request that it wants."""
+
+    def has_numbers(self, options: Options) -> bool:
+        """False where the reader needs only the tokens, so the worker has nothing to do."""
+        return True
+
+    def watch(self, rows: Watched) -> Any:
+        """What `numbers` needs from before sampling. It must not wait for the device."""
+        raise NotImplementedError
+
+    def numbers(self, kept: Any, sampled: Sampled) -> Numbers:
+        """From what `watch` returned, which by default is the numbers themselves."""
+        return kept
+
+    def reader(self, asked: Asked) -> Reader:
+        raise NotImplementedError
+
+
+def normed_residual(rows: Watched, layer: int) -> Tensor:
+    """[R, D], float32: the stream as a linear probe reads it."""
+    stream = rows.residual(layer).float()
+    return F.rms_norm(stream, stream.shape[1:], eps=1e-6)

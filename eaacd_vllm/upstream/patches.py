@@ -1,0 +1,218 @@
+"""Every place where we change vLLM, by the name of the function of ours that changes it.
+
+A target is `module:path`. One that exists only at run time is `role.attribute` instead, where the
+role is an object such as the model runner. `parameters` are the target's in the newest release,
+without `self`; a last `...` stands for any others, which the patch passes on unread.
+"""
+
+from typing import NamedTuple
+
+
+class Patch(NamedTuple):
+    targets: tuple[str, ...]
+    parameters: str | None  # None for a value that is not a function
+
+
+def _at(*targets: str, takes: str | None) -> Patch:
+    return Patch(targets, takes)
+
+
+_ARGS = "vllm.engine.arg_utils:EngineArgs"
+_ENGINE = "vllm.v1.engine"
+_OUTPUTS = "vllm.v1.engine.output_processor"
+_OPENAI = "vllm.entrypoints.openai"
+_COMPLETIONS = f"{_OPENAI}.completion.serving:OpenAIServingCompletion"
+_CHAT = f"{_OPENAI}.chat_completion.serving:OpenAIServingChat"
+_RESPONSES = f"{_OPENAI}.responses.serving:OpenAIServingResponses"
+_MESSAGES = "vllm.entrypoints.anthropic.serving:AnthropicServingMessages"
+_BODIES = (
+    f"{_OPENAI}.completion.protocol:CompletionRequest",
+    f"{_OPENAI}.chat_completion.protocol:ChatCompletionRequest",
+)
+_LAYERS = "vllm.model_executor.layers"
+_CPU_ATTENTION = "vllm.v1.attention.backends.cpu_attn"
+_RESPONSE_PARAMETERS = (
+    "request sampling_params result_generator context model_name tokenizer request_metadata "
+    "created_time"
+)
+
+PATCHES = {
+    # plugin.py. These must also fit a release that we refuse, so that we can refuse it.
+    "add_decoding_flags": _at(f"{_ARGS}.add_cli_args", takes="parser ..."),
+    "accept_decoding_keywords": _at(f"{_ARGS}.__init__", takes="..."),
+    "configure_decoding": _at(f"{_ARGS}.create_engine_config", takes="usage_context ..."),
+    # api/frontend.py
+    "set_up_answers": _at(
+        f"{_ENGINE}.llm_engine:LLMEngine.__init__",
+        f"{_ENGINE}.async_llm:AsyncLLM.__init__",
+        takes="...",
+    ),
+    "note_truncation": _at(
+        "vllm.renderers.params:TokenizeParams.apply_post_tokenization", takes="tokenizer prompt"
+    ),
+    "ask_about_truncation": _at(
+        "vllm.renderers.params:TokenizeParams._truncation_slice", takes="tokenizer length"
+    ),
+    "admit_request": _at(
+        f"{_ENGINE}.input_processor:InputProcessor.process_inputs",
+        takes="request_id prompt params ...",
+    ),
+    "keep_beam_search_plain": _at(
+        "vllm.sampling_params:BeamSearchParams.configure_logprobs", takes="sampling_params config"
+    ),
+    "expect_cached_context": _at(
+        f"{_ENGINE}.logprobs:LogprobsProcessor.from_new_request", takes="tokenizer request"
+    ),
+    "leave_cached_context_unscored": _at(
+        f"{_ENGINE}.logprobs:LogprobsProcessor._update_prompt_logprobs",
+        takes="prompt_logprobs_tensors",
+    ),
+    # api/http.py
+    "admit_before_streaming": _at(
+        "vllm.entrypoints.serve.engine.serving:BaseServing._log_inputs",
+        takes="request_id inputs params lora_request",
+    ),
+    "admit_response_before_streaming": _at(
+        f"{_RESPONSES}._generate_with_builtin_tools",
+        takes="request_id engine_input sampling_params ...",
+    ),
+    "score_labels_plainly": _at(
+        "vllm.entrypoints.generate.generative_scoring.serving:SamplingParams",
+        f"{_OPENAI}.decisions.strategies:SamplingParams",
+        takes="...",
+    ),
+    "keep_beam_search_options": _at(
+        *(f"{body}.to_beam_search_params" for body in _BODIES),
+        takes="max_tokens default_sampling_params",
+    ),
+    "refuse_stray_options": _at(
+        *(f"{body}.to_{kind}_params" for body in _BODIES for kind in ("sampling", "beam_search")),
+        takes="max_tokens default_sampling_params",
+    ),
+    "attach_our_routes": _at(
+        "vllm.entrypoints.launchers.app:attach_endpoint_plugins", takes="app supported_tasks"
+    ),
+    # api/answers.py
+    "start_answer": _at(
+        f"{_OUTPUTS}:OutputProcessor.add_request",
+        takes="request prompt parent_req request_index queue",
+    ),
+    "read_observers_numbers": _at(
+        f"{_ENGINE}.logprobs:LogprobsProcessor.update_from_output",
+        takes="output packed_logprobs output_idx",
+    ),
+    "add_observers_fields": _at(
+        f"{_OUTPUTS}:RequestState._new_completion_output",
+        takes="token_ids finish_reason stop_reason",
+    ),
+    "keep_latest_fields": _at("vllm.outputs:RequestOutput.add", takes="next_output aggregate"),
+    # api/holding.py
+    "hold_deltas": _at(f"{_OUTPUTS}:RequestState.make_request_output", takes="new_token_ids ..."),
+    "queue_without_merging": _at(f"{_OUTPUTS}:RequestOutputCollector.put", takes="output"),
+    "dequeue_in_order": _at(
+        f"{_OUTPUTS}:RequestOutputCollector.get",
+        f"{_OUTPUTS}:RequestOutputCollector.get_nowait",
+        takes="",
+    ),
+    # api/replies.py
+    "write_completion": _at(
+        f"{_COMPLETIONS}.request_output_to_completion_response", takes="final_res_batch ..."
+    ),
+    "write_completion_stream": _at(
+        f"{_COMPLETIONS}.completion_stream_generator",
+        takes="request engine_inputs result_generator ...",
+    ),
+    "write_chat": _at(
+        f"{_CHAT}.chat_completion_full_generator", takes="request result_generator ..."
+    ),
+    "write_chat_stream": _at(
+        f"{_CHAT}.chat_completion_stream_generator_raw", takes="request result_generator ..."
+    ),
+    "write_chat_batch": _at(
+        f"{_OPENAI}.chat_completion.batch_serving:"
+        "OpenAIServingChatBatch.chat_completion_full_generator_batch",
+        takes="request generators ...",
+    ),
+    "write_message": _at(f"{_MESSAGES}.messages_full_converter", takes="generator"),
+    "write_message_stream": _at(f"{_MESSAGES}.message_stream_converter", takes="generator"),
+    "keep_last_turn": _at(
+        *(
+            f"{_OPENAI}.responses.context:{kind}Context.append_output"
+            for kind in ("Simple", "Parsable", "Harmony")
+        ),
+        takes="output",
+    ),
+    "write_response": _at(f"{_RESPONSES}.responses_full_generator", takes=_RESPONSE_PARAMETERS),
+    "write_response_stream": _at(
+        f"{_RESPONSES}.responses_stream_generator", takes=_RESPONSE_PARAMETERS
+    ),
+    # api/tool_calls.py
+    "offer_tool_parser": _at(
+        f"{_CHAT}._make_parser",
+        f"{_RESPONSES}._make_response_parser",
+        takes="request tokenizer chat_template_kwargs",
+    ),
+    # Methods that engine/worker.py and engine/runner.py override.
+    "install_runner_mixin": _at("worker.init_device", takes=""),
+    "check_after_warm_up": _at("worker.compile_or_warm_up_model", takes=""),
+    "check_after_cache_growth": _at("worker.extend_kv_cache", takes="num_blocks"),
+    "build_decoder": _at("runner.load_model", takes="..."),
+    "profile_methods": _at("runner.profile_run", takes="..."),
+    "capture_methods": _at("gpu_runner.capture_model", takes="profile_only"),
+    "plan_requests": _at("runner.add_requests", takes="scheduler_output"),
+    "forget_request": _at("runner._remove_request", takes="req_id"),
+    "sample_with_methods": _at("runner.sample", takes="hidden_states input_batch grammar_output"),
+    # engine/runner.py and engine/sampling.py
+    "supply_logits": _at("model.compute_logits", takes="..."),
+    "score_with_methods": _at(
+        "scorer.compute_prompt_logprobs",
+        "scorer.compute_prompt_token_id_logprobs",
+        takes="logits_fn hidden_states ...",
+    ),
+    "score_in_small_chunks": _at("scorer_module.CHUNK_SIZE", takes=None),
+    "send_observers_numbers": _at(
+        "scorer.compute_prompt_token_id_logprobs",
+        takes="logits_fn hidden_states input_batch prompt_lens",
+    ),
+    "note_active_processor": _at(
+        "vllm.v1.worker.gpu.sample.logits_processor.interface:LogitsProcessor.add_request",
+        takes="req_idx sampling_params",
+    ),
+    # engine/taps.py, engine/passes/weak.py and models/moe_kernels.py
+    "divert_attention_call": _at(
+        "vllm.v1.attention.backend:AttentionImpl.forward",
+        takes="layer query key value kv_cache attn_metadata output ...",
+    ),
+    "divert_latent_attention_call": _at(
+        f"{_LAYERS}.attention:MLAAttention.forward_impl",
+        takes="q k_c_normed k_pe kv_cache attn_metadata output ...",
+    ),
+    "tap_fused_norm": _at("norm.forward_fused", takes="x residual ..."),
+    "tap_fused_all_reduce": _at(
+        "model_module.fused_allreduce_rms_norm", takes="hidden_states residual norm"
+    ),
+    "route_weakly": _at("router._select_experts", takes="hidden_states router_logits ..."),
+    "steer_moe_kernel": _at(
+        f"{_LAYERS}.fused_moe.routed_experts:RoutedExperts._get_quant_method",
+        takes="prefix quant_config moe_config",
+    ),
+    # cpu/platform.py and cpu/moe_ops.py
+    "allow_any_block_size": _at(
+        f"{_CPU_ATTENTION}:CPUAttentionBackend.get_supported_kernel_block_sizes", takes="..."
+    ),
+    "allow_every_cache_dtype": _at(
+        f"{_CPU_ATTENTION}:CPUAttentionBackend.supports_kv_cache_dtype", takes="kv_cache_dtype"
+    ),
+    "need_no_instruction_set": _at(f"{_CPU_ATTENTION}:_get_attn_isa", takes="..."),
+    "multiply_in_pytorch": _at(
+        f"{_LAYERS}.utils:dispatch_cpu_unquantized_gemm",
+        f"{_LAYERS}.vocab_parallel_embedding:dispatch_cpu_unquantized_gemm",
+        takes="layer remove_weight",
+    ),
+    "truncate_in_pytorch": _at("top_k_module.apply_top_k_top_p_triton", takes="logits k p"),
+    "honour_expert_map": _at(
+        f"{_LAYERS}.fused_moe.experts.cpu_moe:CPUUnquantizedExperts.apply",
+        takes="output hidden_states w1 w2 topk_weights topk_ids activation global_num_experts "
+        "expert_map ...",
+    ),
+}
