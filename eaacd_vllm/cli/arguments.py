@@ -37,6 +37,13 @@ def _share(text: str) -> float:
     raise argparse.ArgumentTypeError(f"write a share such as 0.8 or 80%, not {text!r}")
 
 
+def _temperature(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) == 0 or 0.01 <= float(text) <= 2:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not 0 or a number from 0.01 to 2")
+
+
 def _column(text: str) -> tuple[str, str]:
     role, _, header = (part.strip() for part in text.partition("="))
     if role.lower() not in _ROLES or not column_name(header):
@@ -63,7 +70,9 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--data", type=Path, help="a file, or a folder of tasks' files (default: download)")
     add("--limit", type=at_least(1), metavar="N", help="use a random sample of N items")
-    add("--seed", type=at_least(0), default=0, help="of the sample (default: 0)")
+    add("--seed", type=at_least(0), default=0, help="of items and of answers (default: 0)")
+    add("--temperature", type=_temperature, default=0.0, help="of answers (default: 0, greedy)")
+    add("--samples", type=at_least(1), default=1, metavar="N", help="answers to each question")
     add("--concurrency", type=at_least(1), default=64, help="items in flight (default: 64)")
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add = parser.add_argument_group("your own file").add_argument
@@ -117,6 +126,8 @@ def configured_task(name: str, args: argparse.Namespace) -> Task:
         )
     if args.answer_separator == "":
         raise UserError("--answer-separator is empty; a ; or | needs quotes in a shell.")
+    if args.samples > 1 and not args.temperature:
+        raise UserError("--samples needs a --temperature above 0, or every answer is the same.")
     unanswerable = task.unanswerable or args.unanswerable
     if not unanswerable and (args.decline or args.max_made_up is not None):
         raise UserError(f"--decline and --max-made-up need --unanswerable, for {name}.")
@@ -138,6 +149,7 @@ def settings(args: argparse.Namespace) -> dict[str, object]:
     names = (
         *("limit", "seed", "shots", "template", "max_context", "max_tokens", "concurrency"),
         *("stop", "answer_separator", "encoding", "unanswerable", "decline"),
+        *("temperature", "samples"),
     )
     return {name: getattr(args, name) for name in names} | {
         "chat": is_chat(args),

@@ -81,6 +81,8 @@ def _evaluate(
         options = parse_options(method.options_on(client))
         if risk and not method.endorse and (mismatch := risk.mismatch(options)):
             measurement.warn(f"the risks of {method.label} may not hold. {mismatch}")
+    if risk and (outside := risk.outside_fit(args.temperature, truncates=False, tokens=0)):
+        measurement.warn(f"the risks may not hold. {outside}")
     runner = measurement.runner(methods, *datasets)
     layers = [risk.probe.layer] if risk and risk.probe else []
 

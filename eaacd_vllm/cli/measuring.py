@@ -13,6 +13,7 @@ from eaacd_vllm.evaluation.data.dataset import Dataset
 from eaacd_vllm.evaluation.data.tasks import Task
 from eaacd_vllm.evaluation.report import display, gates, sheet
 from eaacd_vllm.evaluation.report.results import Report, TaskResult
+from eaacd_vllm.evaluation.run.asker import Sampling
 from eaacd_vllm.evaluation.run.contenders import Contender
 from eaacd_vllm.evaluation.run.journal import Journal
 from eaacd_vllm.evaluation.run.runner import TaskRunner
@@ -40,10 +41,12 @@ class Measurement:
         data = dataset.load(task, self.args.data, self.args.limit, self.args.seed, self.warn)
         if data.multiple_choice and task.unanswerable:
             raise UserError(f"--unanswerable needs open questions, and {task.name} has choices.")
+        if data.multiple_choice and self.args.temperature:
+            raise UserError(f"--temperature needs open questions, and {task.name} has choices.")
         if data.cues:
             cues = "; ".join(map(str, data.cues))
             self.warn(f"{task.name} gives answers away by a format cue: {cues}. {use_of_cues}")
-        return data
+        return data.repeated(self.args.samples)
 
     def runner(self, methods: Sequence[Contender], *datasets: Dataset) -> TaskRunner:
         needy = [method.label for method in methods if method.needs_passage]
@@ -53,7 +56,7 @@ class Measurement:
                     f"{needy[0]} needs passages, and {data.task.name} has none: use squad2, "
                     "nq_synth, or a file with a passage column."
                 )
-            if bare := sum(not data.items[index].passage for index in data.sample):
+            if bare := sum(not data.items[index].passage for index in set(data.sample)):
                 self.warn(f"{bare} items have no passage, so {needy[0]} answers them plainly.")
         runner = TaskRunner(
             self.client,
@@ -64,6 +67,7 @@ class Measurement:
             self.system,
             self.marks,
             self.warn,
+            Sampling(self.args.temperature, self.args.seed),
         )
         runner.check(methods)
         return runner

@@ -83,7 +83,7 @@ def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace
         if args.held_out:
             unshot = replace(task, shots=0)
             other = dataset.load(unshot, args.held_out, args.limit, args.seed, measurement.warn)
-            parts = calibration.pair(data, other, measurement.warn)
+            parts = calibration.pair(data, other.repeated(args.samples), measurement.warn)
         else:
             parts = calibration.split(data)
         if not client.info.risk_layers:

@@ -89,7 +89,7 @@ def tune(
     parts = repeats.varying_parts(fitting.items)
     digests = set().union(*(fitting.items[index].digests(parts) for index in fitting.sample))
     model = RiskModel(
-        version=2,
+        version=3,
         model=info.model,
         fingerprint=info.fingerprint,
         method=method.label,
@@ -100,6 +100,8 @@ def tune(
         confidence=confidence,
         threshold=0,
         probe=fit.probe,
+        temperature=runner.sampling.temperature,
+        longest_answer=max(len(o.trace) for o in answers),
         fitted_on=sorted(digests),
     )
 
@@ -112,7 +114,7 @@ def tune(
     if model.threshold and (found := tasks[0].methods[0].abstention):
         verdict = promise(model, found)
     else:
-        questions = len(fitting.sample) + len(held_out.sample)
+        questions = fitting.n_asked + held_out.n_asked
         verdict = shortfall(guarantee, error_rate, confidence, questions)
     return Tuned(method, model.model_dump(), verdict, tasks)
 

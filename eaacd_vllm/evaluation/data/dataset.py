@@ -1,6 +1,9 @@
 """Loads a task's items, from its public home or from --data, and draws the sample."""
 
+import itertools
 import random
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -56,6 +59,20 @@ class Dataset:
         examples = (self.items[index] for index in self.shots)
         solved = [self.task.ask(shot) + self.task.delimiter + shot.solution for shot in examples]
         return "\n\n".join([*solved, self.task.ask(item)])
+
+    @property
+    def n_asked(self) -> int:
+        return len(set(self.sample))
+
+    @cached_property
+    def draws(self) -> list[int]:
+        """For each of `sample`: how often its item came before."""
+        counters: dict[int, Iterator[int]] = defaultdict(itertools.count)
+        return [next(counters[index]) for index in self.sample]
+
+    def repeated(self, times: int) -> "Dataset":
+        """Each item is asked this often. Its replies then form a group, as repeats do."""
+        return replace(self, sample=[index for index in self.sample for _ in range(times)])
 
     def in_variant(self, variant: str) -> "Dataset":
         return replace(self, variants={PUBLISHED: self.variants[variant]})

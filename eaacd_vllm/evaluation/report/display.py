@@ -51,10 +51,11 @@ def show_task(task: TaskResult) -> None:
             )
             table.add_row(*map(Text, cells), style="" if main else "dim")
         table.add_section()
-    shared = f" in {task.n_groups} groups" if task.n_groups < task.n else ""
+    shared = f" in {task.n_groups} groups" if task.n_groups < task.n_asked else ""
+    each = f", {task.samples} samples of each" if task.samples > 1 else ""
     print(
-        f"\n{task.title}: {task.n} of {task.n_in_file} items{shared}, {task.shots}-shot, "
-        "95% intervals"
+        f"\n{task.title}: {task.n_asked} of {task.n_in_file} items{shared}{each}, "
+        f"{task.shots}-shot, 95% intervals"
     )
     _print(table)
     if first.made_up:

@@ -111,7 +111,8 @@ class TaskResult(BaseModel):
     variant: str
     cues: list[Cue]
     metric: Metric
-    n: int
+    n: int  # replies of each method
+    samples: int = 1  # of those, to each question
     n_in_file: int
     shots: int
     template: str = ""
@@ -123,6 +124,10 @@ class TaskResult(BaseModel):
     @property
     def groups(self) -> list[int]:
         return [item.group for item in self.methods[0].items]
+
+    @property
+    def n_asked(self) -> int:
+        return self.n // self.samples
 
     @property
     def n_groups(self) -> int:

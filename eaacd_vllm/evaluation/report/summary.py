@@ -45,6 +45,7 @@ def summarise(data: Dataset, outcomes: Outcomes, risk: RiskModel | None = None) 
             cues=data.cues,
             metric=data.task.metric,
             n=len(data.sample),
+            samples=len(data.sample) // data.n_asked,
             n_in_file=data.n_in_file,
             shots=len(data.shots),
             template=data.task.template,

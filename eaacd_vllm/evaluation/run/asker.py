@@ -46,6 +46,23 @@ class _Request:
     identity: object  # what the journal hashes, with the tokens
 
 
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    seed: int = 0
+
+    def fields(self, context: Tokens, draw: int) -> Json:
+        """Of a request; none if it is greedy. All methods share a seed, which pairs their luck."""
+        if not self.temperature:
+            return {}
+        seed = int(key_of(self.seed, context, draw)[:15], 16)
+        whole = {"top_p": 1, "top_k": 0, "min_p": 0}  # whatever a generation config would set
+        return {"temperature": self.temperature, "seed": seed} | whole
+
+
+GREEDY = Sampling()
+
+
 class Asker:
     def __init__(
         self,
@@ -55,10 +72,11 @@ class Asker:
         journal: Journal,
         traced: bool = False,
         layers: Sequence[int] = (),
+        sampling: Sampling = GREEDY,
     ) -> None:
         """A traced answer also gets the hidden states of these `layers`."""
         self.method, self.task, self.prompts, self.journal = method, task, prompts, journal
-        self.client, self.traced = prompts.client, traced
+        self.client, self.traced, self.sampling = prompts.client, traced, sampling
         self.layers = [str(layer) for layer in layers if traced]
         self._unmarked = _Request(method.xargs, method.identity(self.client))
 
@@ -73,15 +91,17 @@ class Asker:
         done = all(ending in known for ending in endings)
         return ItemJob(lambda: self._score(request, context, endings), [] if done else context)
 
-    def answering(self, prompt: str, question: str, passage: str = "") -> ItemJob:
+    def answering(self, prompt: str, question: str, passage: str = "", draw: int = 0) -> ItemJob:
         context = self.prompts.encode(prompt, self.task.max_tokens)
         request = self._request(prompt, passage, context)
         key = key_of(request.identity, context, self.task.max_tokens, self.task.stop, self.traced)
+        if sampled := self.sampling.fields(context, draw):
+            key = key_of(key, sampled)
 
         def ask(server_stops: bool = True) -> Json:
             if self.method.endorse:
                 return self._endorse(prompt, question)
-            return self._greedy(request.xargs, context, server_stops)
+            return self._generate(request.xargs, context, server_stops, sampled)
 
         def run() -> Reply:
             entry = self._once(key, ask)
@@ -131,7 +151,7 @@ class Asker:
             scores.append(Score(entry["logprobs"], entry["seconds"]))
         return scores
 
-    def _greedy(self, xargs: Json, context: Tokens, server_stops: bool) -> Json:
+    def _generate(self, xargs: Json, context: Tokens, server_stops: bool, sampled: Json) -> Json:
         request = {
             "prompt": context,
             "max_tokens": self.task.max_tokens,
@@ -139,6 +159,7 @@ class Asker:
             "temperature": 0,
             "repetition_penalty": 1,  # else a checkpoint's generation config would set it
             "vllm_xargs": xargs,
+            **sampled,
         }
         if self.traced:
             choice = self.client.explain(**request)["choices"][0]

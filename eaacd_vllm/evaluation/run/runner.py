@@ -15,7 +15,7 @@ from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data.dataset import Dataset
 from eaacd_vllm.evaluation.data.item import Item
 from eaacd_vllm.evaluation.data.marks import Marks
-from eaacd_vllm.evaluation.run.asker import Asker, ItemJob
+from eaacd_vllm.evaluation.run.asker import GREEDY, Asker, ItemJob, Sampling
 from eaacd_vllm.evaluation.run.contenders import PLAIN, Contender
 from eaacd_vllm.evaluation.run.grading import Outcome, grade
 from eaacd_vllm.evaluation.run.journal import Journal
@@ -44,11 +44,14 @@ class TaskRunner:
     system: str | None = None
     marks: Marks = field(default_factory=dict)
     warn: Warn = warn
+    sampling: Sampling = GREEDY
 
     def check(self, methods: Sequence[Contender]) -> None:
         """Have the server refuse a method or an option now, rather than an hour in."""
         for method in methods:
             self.client.require(method.decoding)
+            if method.endorse and self.sampling.temperature:
+                raise UserError("endorse does its own sampling: write endorse:temperature=T.")
         for method in methods:
             if len(method.xargs) > 1:
                 xargs = method.xargs | ({"passage": "Hi"} if method.needs_passage else {})
@@ -70,7 +73,15 @@ class TaskRunner:
     ) -> Outcomes:
         prompts = Prompts(self.client, self.chat, self.max_context, self.system)
         askers = [
-            Asker(method, data.task, prompts, self.journal, traced and not method.endorse, layers)
+            Asker(
+                method,
+                data.task,
+                prompts,
+                self.journal,
+                traced and not method.endorse,
+                layers,
+                self.sampling,
+            )
             for method in methods
         ]
         outcomes: Outcomes = {v: {method.label: [] for method in methods} for v in data.variants}
@@ -85,13 +96,14 @@ class TaskRunner:
         ):
             # All methods take a batch in turn, while its contexts are still in the prefix cache.
             for start in range(0, len(data.sample), self.concurrency):
-                batch = [data.sample[at] for at in order[start : start + self.concurrency]]
+                batch = order[start : start + self.concurrency]
                 warm: set[tuple[int, ...]] = set()
                 for variant, asker in product(data.variants, askers):
                     bar.set_postfix_str(asker.method.label)
                     part = data.in_variant(variant)
-                    items = [part.items[index] for index in batch]
-                    jobs = pool.map(partial(_plan, asker, part), items)
+                    items = [part.items[data.sample[at]] for at in batch]
+                    draws = [data.draws[at] for at in batch]
+                    jobs = pool.starmap(partial(_plan, asker, part), zip(items, draws, strict=True))
                     self._prefill(pool, jobs, warm)
                     self.journal.start_clock()
                     for item, reply in zip(items, pool.imap(lambda j: j.run(), jobs), strict=True):
@@ -120,8 +132,8 @@ class TaskRunner:
         warm |= contexts
 
 
-def _plan(asker: Asker, data: Dataset, item: Item) -> ItemJob:
+def _plan(asker: Asker, data: Dataset, item: Item, draw: int) -> ItemJob:
     if not item.choices:
-        return asker.answering(data.prompt(item), item.question, item.passage)
+        return asker.answering(data.prompt(item), item.question, item.passage, draw)
     endings = [data.task.delimiter + (choice or " ") for choice in item.choices]
     return asker.scoring(data.prompt(item), item.question, endings, item.passage)
