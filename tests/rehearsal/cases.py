@@ -19,6 +19,7 @@ class Case(NamedTuple):
     risk: bool = False  # whether it has a risk file, for plain
     kv_cache_dtype: str = "auto"
     expert_parallel: bool = False
+    shadow: str = "query"  # EAACD's by default
 
     def __str__(self):
         parts = self.shape, f"{self.ranks}x{self.card}", self.decoding or "stock", self.max_num_seqs
@@ -36,6 +37,8 @@ DEFAULT_B200 = Case("qwen3-moe", "B200", decoding="eaacd,cd")
 WITH_RISK = Case("granite", "L4", decoding="eaacd,cad", risk=True)
 GPT_OSS = Case("gpt-oss-20b", "H100", max_num_seqs=8)
 DEEPSEEK = Case("deepseek-v3", "H100", max_num_seqs=64, kv_cache_dtype="fp8")
+FUSED_NORMS = Case("qwen3.5-moe", "H100", 2, max_num_seqs=2, shadow="none")
+FUSED_SPARSE = Case("deepseek-v3.2", "H100", 2, max_num_seqs=2, shadow="none")
 
 CASES = [
     DEEPSEEK,

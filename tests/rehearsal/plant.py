@@ -18,12 +18,12 @@ def faults():
         self.length = int(self.positions.max()) + 1
         return attention(self)
 
-    def bakes_in_a_position(self, batch, planned, length=0):
-        job, last = contrast(self, batch, planned, length), max(row.position for row in planned)
+    def bakes_in_a_token(self, batch, planned, length=0):
+        job, last = contrast(self, batch, planned, length), max(row.token for row in planned)
 
         def compute(table):
             table = table.clone()
-            table[2].clamp_(max=last)
+            table[0].clamp_(max=last)
             return job.compute(table)
 
         return job._replace(compute=compute)
@@ -35,7 +35,7 @@ def faults():
 
     return {
         "host read": patch.object(rows.EngineRows, "attention", reads_on_the_host),
-        "baked-in value": patch.object(jobs.Jobs, "contrast", bakes_in_a_position),
+        "baked-in value": patch.object(jobs.Jobs, "contrast", bakes_in_a_token),
         "stale pointer": patch.object(warmup, "capture", moves_a_buffer),
     }
 

@@ -121,14 +121,24 @@ def install():
     from vllm.v1.worker.cpu.model_runner import CPUModelRunner
     from vllm.v1.worker.cpu_worker import CPUWorker
 
+    from eaacd_vllm.cpu.platform import TorchCpuPlatform
+
     if torch.cuda.CUDAGraph is Graph:
         return
 
     def warm_up_and_capture(worker, warm_up=CPUWorker.compile_or_warm_up_model):
+        logger.info("Async scheduling: %s.", worker.scheduler_config.async_scheduling)
         times = warm_up(worker)
         worker.model_runner.capture_model()  # as the GPU's worker does
         return times
 
+    def keep_async_scheduling(config, update=TorchCpuPlatform.check_and_update_config):
+        """A GPU's default, which vLLM's CPU platform turns off."""
+        wanted = config.scheduler_config.async_scheduling
+        update(config)
+        config.scheduler_config.async_scheduling = wanted
+
+    TorchCpuPlatform.check_and_update_config = staticmethod(keep_async_scheduling)
     _record_launches()
     vars(torch.cuda).update(CUDAGraph=Graph, graph=_capture, graph_pool_handle=object)
     torch_utils.weak_ref_tensor = _weak_reference

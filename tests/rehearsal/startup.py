@@ -100,6 +100,10 @@ def _start(case, folder):
     fewer_layers = {"num_hidden_layers": case.layers}
     if "first_k_dense_replace" in published:
         fewer_layers["first_k_dense_replace"] = 1
+    if "full_attention_interval" in published:  # the fake GPU lacks the recurrent layers' kernel
+        fewer_layers["layer_types"] = ["full_attention"] * case.layers
+    if case.shadow != "query":
+        options["eaacd_shadow"] = case.shadow
     if "cd" in (case.decoding or "").split(","):
         options["cd_amateur"] = str(SHAPES / "qwen-amateur")
     if case.risk:
@@ -175,7 +179,13 @@ def _serve(engine, device, case, report):
     device.skips = True
     add(methods[1], tokens=6, temperature=0)
     report.steps["skipped"] = finish()[2]
+    add(methods[1], tokens=6, temperature=0.7)
+    report.steps["skipped sample"] = finish()[2]
     device.skips = False
+    for name, options in (("top-p", methods[1]), ("plain top-p", methods[0])):
+        device.waits = 0
+        add(options, tokens=6, temperature=0.7, top_p=0.9)
+        report.steps[name], report.waits[name] = finish()[2], device.waits
     for options in methods:  # sizes and lengths that start-up had no reason to pick
         for requests, length in ((3, 1), (7, 21), (37, 5), (1, 1500)):
             for _ in range(requests):

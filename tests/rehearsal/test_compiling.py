@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import eaacd_kernels
+import eaacd_vllm
 from tests.rehearsal import cases
 from tests.rehearsal.cards import CARDS
 from tests.rehearsal.compiling import needs
@@ -46,9 +47,12 @@ def share_of(launches, card):
 def test_every_kernel_was_launched(launches):
     written = {
         node.name
-        for path in Path(eaacd_kernels.__file__).parent.glob("*.py")
+        for package in (eaacd_kernels, eaacd_vllm)
+        for path in Path(package.__file__).parent.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.FunctionDef) and node.name.endswith("_kernel")
+        if isinstance(node, ast.FunctionDef)
+        and node.decorator_list
+        and node.name.endswith("_kernel")
     }
     assert {launch.name for launch in launches} == written
 

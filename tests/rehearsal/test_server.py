@@ -20,7 +20,7 @@ from tests.support.plugins import plugged
 from tests.support.reference import Reference
 from tests.support.risk import assert_risks_agree, risk_file
 from tests.support.server import INTERPRETER, serve
-from tests.support.toy.reference import assert_toy_is_served
+from tests.support.toy.reference import assert_gauge_is_streamed, assert_toy_is_served
 
 PROMPT = random_prompt(30, 12)  # the interpreter takes most of a second for each row
 OPTIONS = {"eaacd_beta": 1.5}  # masks something in so short a prompt
@@ -29,15 +29,15 @@ CAD = {"decoding": "cad", "passage_tokens": [2, 9], "cad_alpha": "adaptive"}
 
 @pytest.fixture(scope="module")
 def server(checkpoint, tmp_path_factory):
-    config = {"max_groups": 3, "cd_amateur": str(checkpoint("dense"))}
+    config = {"max_groups": 3, "cd_amateur": str(checkpoint("dense")), "observers": ["gauge"]}
     config["risk_model"] = risk_file(
-        tmp_path_factory.mktemp("risk"), checkpoint("qwen-small"), "eaacd"
+        tmp_path_factory.mktemp("risk"), checkpoint("qwen-sure"), "eaacd"
     )
     env = plugged(tmp_path_factory.mktemp("plugins"), replay.ENTRY_POINTS | toy.ENTRY_POINTS)
     with serve(
-        checkpoint("qwen-small"),
+        checkpoint("qwen-sure"),
         *("--decoding", "eaacd,cad,scmoe,cd,toy", "--decoding-config", json.dumps(config)),
-        *("--dtype", "float32", "--max-model-len", 32, "--block-size", 8),
+        *("--async-scheduling", "--dtype", "float32", "--max-model-len", 32, "--block-size", 8),
         *("--max-num-batched-tokens", 4, "--max-num-seqs", 4, "--kv-cache-memory-bytes", 2**22),
         env=INTERPRETER | env,
     ) as running:
@@ -46,13 +46,14 @@ def server(checkpoint, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference(checkpoint):
-    return Reference(checkpoint("qwen-small"), amateur=checkpoint("dense"))
+    return Reference(checkpoint("qwen-sure"), amateur=checkpoint("dense"))
 
 
 def test_start_up_captures_and_checks_every_kind_of_graph(server):
     # EAACD with and without a shadow, cad, and a call and a weak pass for the others; 3 sizes.
     assert f"{(2 + 1 + 3 * 2) * 3} CUDA graphs" in server.log()
     assert re.search(r"self-check passed .* graphs \d", server.log())
+    assert "Async scheduling: True." in server.log()
 
 
 @pytest.mark.parametrize(
@@ -69,6 +70,10 @@ def test_scores_and_samples_match_the_reference(server, reference, options):
 
 def test_a_method_from_another_package(server, reference):
     assert_toy_is_served(server, reference, PROMPT[:5], weight=0.7, rank=2)
+
+
+def test_an_observer_from_another_package(server, reference):
+    assert_gauge_is_streamed(server, reference, PROMPT[:4], max_tokens=3)
 
 
 def test_a_risk_travels_with_the_steps_output(server):
@@ -122,3 +127,15 @@ def test_the_rows_left_by_a_skip_run_in_a_smaller_graph(server, reference):
         assert_steps_match(generated_logprobs(choice), steps)
         gated += sum(step.uncertainty < options["eaacd_min_lambda"] for step in steps)
     assert 2 <= server.metric("eaacd_skipped_tokens_total") - before == gated <= 10
+
+
+@pytest.mark.parametrize("body", [{}, {"top_k": 5, "top_p": 0.9}], ids=["whole", "truncated"])
+def test_samples_are_the_same_with_the_skip_as_without(server, body):
+    def ask(options):
+        prompts = [[token] for token in PROMPT[:4]]
+        choices = server.complete(prompts, options, max_tokens=4, temperature=0.7, seed=1, **body)
+        return [choice["token_ids"] for choice in choices]
+
+    before = server.metric("eaacd_skipped_tokens_total")
+    assert ask(OPTIONS) == ask(OPTIONS | {"eaacd_skip": "off"})
+    assert 0 < server.metric("eaacd_skipped_tokens_total") - before < 16

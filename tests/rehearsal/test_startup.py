@@ -68,6 +68,25 @@ def test_a_long_context_must_stay_off_flashinfers_all_reduce(started, outcome, c
     assert "40960 exceeds the maximum supported hidden dimension" in outcome(case).error
 
 
+@each(cases.FUSED_NORMS, cases.FUSED_SPARSE)
+def test_a_norm_that_is_fused_with_an_all_reduce_is_tapped(started, case):
+    step = started(case).steps["plain"]
+    assert "flashinfer::allreduce_fusion" in {launch.name for launch in step}
+    assert "eaacd_vllm.engine.taps._tap" in {launch.origin for launch in step}
+
+
+@each(cases.COSTED)
+def test_flashinfer_never_draws_for_a_request_that_may_skip(started, case):
+    def samplers(step):
+        names = (launch.name for launch in started(case).steps[step])
+        return {name for name in names if "from_" in name or "gumbel" in name}
+
+    assert all(name.startswith("flashinfer::") for name in samplers("plain top-p"))
+    assert samplers("plain top-p")
+    assert samplers("top-p") == {"triton::_gumbel_sample_kernel"}
+    assert started(case).waits["top-p"] == started(case).waits["eaacd"]  # one wait, as if greedy
+
+
 @each(cases.WITH_RISK)
 def test_a_risk_makes_the_host_wait_no_more(started, show, case):
     report = started(case)
@@ -96,4 +115,7 @@ def test_extra_operations(started, show, case):
     profile = Counter(launch.origin for launch in report.steps["eaacd"] if not launch.in_forward)
     assert report.extra_operations("eaacd") <= 70, profile
     assert report.extra_operations("skipped") <= 3
+    assert "triton::_masked_attention_kernel" not in {
+        x.name for x in report.steps["skipped sample"]
+    }
     assert len(report.steps["skipped"]) - len(report.steps["plain"]) <= 3  # so no shadow ran

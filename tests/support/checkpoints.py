@@ -73,6 +73,7 @@ LATENT = {
 NATIVE = {
     "qwen": ("Qwen2Moe", QWEN | {"num_hidden_layers": 7}),
     "qwen-small": ("Qwen2Moe", QWEN | {"num_hidden_layers": 2}),
+    "qwen-sure": ("Qwen2Moe", QWEN | {"num_hidden_layers": 2, "sharpness": 4}),
     "qwen-sliding": ("Qwen2Moe", QWEN | {"use_sliding_window": True, "sliding_window": 20}),
     "granite": (
         "GraniteMoe",
@@ -217,6 +218,7 @@ def _random(*shape, gain=1.0):
 
 
 def _random_model(prefix, settings):
+    sharpness = settings.pop("sharpness", 1)  # of the head; above 1, many tokens are certain
     config = getattr(transformers, f"{prefix}Config")(**settings)
     model = getattr(transformers, f"{prefix.removesuffix('Text')}ForCausalLM")(config)
     gains = {"q_proj": 2, "k_proj": 2, "lm_head": 3, "embed_tokens": 4, ".gate.": 2, "router": 2}
@@ -240,6 +242,7 @@ def _random_model(prefix, settings):
     if not config.tie_word_embeddings:
         # As in real heads, a direction common to all tokens spreads the experts' norms.
         model.lm_head.weight.data += _random(HIDDEN, gain=8)
+        model.lm_head.weight.data *= sharpness
     return model
 
 

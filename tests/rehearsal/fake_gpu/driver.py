@@ -71,7 +71,7 @@ class _VirtualMemory:
 
 def install_memory(device):
     """Memory that is not the allocator's: the extensible KV cache's, and mapped host buffers."""
-    from vllm.utils import extensible_tensor, torch_utils, vmm_driver
+    from vllm.utils import extensible_tensor, vmm_driver
 
     def view(shape, dtype):
         device.untracked = True
@@ -81,4 +81,4 @@ def install_memory(device):
 
     vmm_driver.CudaVmmDriver = lambda: _VirtualMemory(device.memory)
     extensible_tensor.uint8_tensor_from_ptr = lambda address, size, _: view(size, torch.uint8)
-    torch_utils.get_accelerator_view_from_cpu_tensor = lambda host: view(host.shape, host.dtype)
+    torch.ops._C.get_cuda_view_from_cpu_tensor = lambda host: view(host.shape, host.dtype)

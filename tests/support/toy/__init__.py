@@ -1,10 +1,16 @@
-"""A method from outside the package, added by the steps in docs/architecture.md and no others."""
+"""A method and an observer from outside the package, added by the documented steps alone."""
+
+from typing import Literal
 
 from pydantic import Field
 
 from eaacd_vllm.declarations import Declaration, OptionSet
+from eaacd_vllm.observers import ObserverDeclaration
 
-ENTRY_POINTS = {"eaacd_vllm.methods": {"toy": "tests.support.toy:TOY"}}
+ENTRY_POINTS = {
+    "eaacd_vllm.methods": {"toy": "tests.support.toy:TOY"},
+    "eaacd_vllm.observers": {"gauge": "tests.support.toy:GAUGE"},
+}
 
 
 class ToyOptions(OptionSet):
@@ -13,3 +19,10 @@ class ToyOptions(OptionSet):
 
 
 TOY = Declaration("toy", "tests.support.toy.method:Toy", ToyOptions, weak_rank="toy_rank")
+
+
+class GaugeOptions(OptionSet):
+    gauge: Literal["off", "report"] = Field(default="off", description="off or report")
+
+
+GAUGE = ObserverDeclaration("gauge", "tests.support.toy.observer:Gauge", GaugeOptions)
