@@ -62,8 +62,9 @@ class Answer:
         if output.finish_reason in _INTERRUPTED:  # nothing has judged half an answer
             replacement, reason = "" if self.holds else None, output.finish_reason
         elif output.finished():
-            text, tokens = state.detokenizer.output_text, state.detokenizer.output_token_ids
-            ending = Ending(lambda: self._only_calls_tools(text, tokens))
+            said = state.detokenizer  # which has no text if the request asked for none
+            text = getattr(said, "output_text", "")
+            ending = Ending(lambda: self._only_calls_tools(text, said.output_token_ids))
             verdicts = [reader.finish(ending) for reader in self._readers.values()]
             replacement = next((verdict for verdict in verdicts if verdict is not None), None)
         fields = {k: v for reader in self._readers.values() for k, v in reader.fields().items()}
