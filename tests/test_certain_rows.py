@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eaacd_kernels import contrast, skippable
+from eaacd_kernels import Sampling, contrast, skippable
 from eaacd_vllm.methods.cad import ContextAware
 from eaacd_vllm.methods.head import Head
 from eaacd_vllm.options import Options
@@ -14,7 +14,7 @@ ROWS = 200
 
 
 def test_no_state_changes_the_top_token_of_a_certain_row():
-    seen = {"certain": 0, "certain under cad": 0, "changed": 0}
+    seen = {"certain": 0, "certain under cad": 0, "certain samples": 0, "changed": 0}
 
     @settings(max_examples=60, derandomize=True, deadline=None, database=None)
     @given(
@@ -45,6 +45,19 @@ def test_no_state_changes_the_top_token_of_a_certain_row():
         changed = (logits.argmax(-1).view(ROWS, vocab) != z.argmax(-1, keepdim=True)).any(-1)
         assert not (certain & changed).any()
         seen["certain"] += int(certain.sum())
+
+        # Sampled, it must win with the row's noise too: from z, and from any contrast.
+        gumbel = -(-torch.rand(ROWS, vocab, generator=noise).log()).log()
+        heat, unflattened = 2 * torch.rand(ROWS, generator=noise), (drawn(ROWS) > 0).float()
+        args = z, torch.arange(ROWS), ones, 0 * ones, 0 * ones, head.reach(gamma)
+        drawn_for_sure = skippable(*args, Sampling(gumbel, heat, unflattened)) >= 0
+        one_group = torch.ones(len(projected), dtype=torch.int32)
+        logits = contrast(projected, one_group, None, unflattened.repeat_interleave(vocab)).logits
+        every = torch.cat([logits.view(ROWS, vocab, vocab), z[:, None].float()], 1)
+        samples = (every / heat[:, None, None] + gumbel[:, None]).argmax(-1)
+        assert (samples == z.argmax(-1, keepdim=True))[drawn_for_sure].all()
+        assert certain[drawn_for_sure].all()  # so top-k, top-p and min-p keep it
+        seen["certain samples"] += int(drawn_for_sure.sum())
 
         # Under cad, the state without the passage leans wholly away from the rival.
         blind = head.project(-high).float()

@@ -5,10 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from eaacd_vllm import observers
 from eaacd_vllm.declarations import BUILT_IN
+from eaacd_vllm.upstream.releases import SUPPORTED
 
 ROOT = Path(__file__).parents[1]
-VLLM_SIDE = ("api", "engine", "models", "cpu", "plugin.py")
+VLLM_SIDE = ("api", "engine", "models", "cpu", "upstream", "plugin.py")
+
+BASICS = ("errors", "declarations", "options", "messages")
+BELOW_BOTH_PROCESSES = (*BASICS, "upstream", "methods", "observers", "models")
 
 
 def nodes(*patterns, without=()):
@@ -44,8 +49,11 @@ def test_benchmarks_and_examples_use_no_private_name():
     ("folder", "may_import"),
     [
         ("kernels", ()),
-        ("eaacd_vllm/methods", ("errors", "declarations", "options", "methods")),
-        ("eaacd_vllm/models", ("errors", "declarations", "options", "methods", "models")),
+        ("eaacd_vllm/upstream", ("errors", "upstream")),
+        ("eaacd_vllm/methods", (*BASICS, "methods")),
+        ("eaacd_vllm/observers", (*BASICS, "observers", "metrics", "risk")),
+        ("eaacd_vllm/models", BELOW_BOTH_PROCESSES),
+        ("eaacd_vllm/engine", (*BELOW_BOTH_PROCESSES, "engine")),
     ],
 )
 def test_imports_point_one_way(folder, may_import):
@@ -76,3 +84,39 @@ def test_neither_process_names_a_method():
 
     code = nodes("eaacd_vllm/api/**/*.py", "eaacd_vllm/engine/**/*.py")
     assert [(str(path), node.lineno) for path, node in code if names_one(node)] == []
+
+
+def test_the_engine_knows_no_method_or_observer_by_its_types():
+    """It may use only the bases, and the `methods` package's function that builds them all."""
+    code = nodes("eaacd_vllm/engine/**/*.py")
+    names = {name for _, node in code for name in imported(node)}
+    theirs = {name for name in names if name.split(".")[1:2] in (["methods"], ["observers"])}
+    bases = ("methods.base.", "methods.head.", "methods.offered_methods", "observers.base.")
+    allowed = tuple(f"eaacd_vllm.{base}" for base in (*bases, "observers.channel"))
+    assert {name for name in theirs if not name.startswith(allowed)} == set()
+
+
+def test_the_engine_does_not_branch_on_what_a_method_returns():
+    def looks_into_a_result(node):
+        is_type_test = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "isinstance"
+        return getattr(node, "attr", None) == "decision" or (
+            is_type_test and ast.unparse(node.args[1]).endswith(("Decision", "Contrast"))
+        )
+
+    code = nodes("eaacd_vllm/engine/**/*.py")
+    assert [(str(path), node.lineno) for path, node in code if looks_into_a_result(node)] == []
+
+
+def test_the_engine_names_no_observer():
+    names = {declared.name for declared in observers.BUILT_IN}
+    option_sets = (x for each in observers.BUILT_IN for x in (each.options, each.startup) if x)
+    names |= {key for options in option_sets for key in options.model_fields}
+    code = nodes("eaacd_vllm/engine/**/*.py")
+    used = ((path, getattr(n, "attr", None) or getattr(n, "value", None)) for path, n in code)
+    assert [(str(path), name) for path, name in used if name in names] == []
+
+
+def test_only_one_module_tests_the_release():
+    code = nodes("eaacd_vllm/**/*.py")
+    texts = ((path, node.value) for path, node in code if isinstance(node, ast.Constant))
+    assert {path.name for path, text in texts if text in SUPPORTED} == {"releases.py"}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from vllm.tokenizers.hf import get_cached_tokenizer
 
-from eaacd_vllm.api.passages import mark
+from eaacd_vllm.api.passages import Truncated, find
 from eaacd_vllm.errors import UserError
 
 WORDS = [
@@ -53,7 +53,7 @@ def tokenizer(request):
 
 
 def marked(tokens, tokenizer=None, passage=None, tag=None, spans=None):
-    return mark(tokens, tokenizer, passage=passage, tag=tag, spans=spans)
+    return find(tokens, tokenizer, passage=passage, tag=tag, spans=spans).marked
 
 
 def check(tokenizer, prompt, expected, **way):
@@ -93,6 +93,66 @@ def test_a_passage_is_found_escaped_trimmed_or_normalised(tokenizer, passage, re
     check(tokenizer, f"Q:<｜end of turn｜>[{rendered}]?", [rendered], passage=passage)
 
 
+@pytest.mark.parametrize(
+    "rendered",
+    [
+        r"Tom \u0026 Jo's \u003cb\u003e a/b",
+        r"Tom & Jo's <b> a\/b",
+        r"Tom \u0026 Jo\u0027s \u003Cb\u003E a/b",
+        r"Tom \\u0026 Jo's \\u003cb\\u003e a/b",
+    ],
+    ids=["Go", "PHP", ".NET", "Go, quoted by a template"],
+)
+def test_a_passage_is_found_in_any_writers_json(tokenizer, rendered):
+    check(tokenizer, f'Q:{{"text":"{rendered}"}}?', [rendered], passage="Tom & Jo's <b> a/b")
+
+
+@pytest.mark.parametrize("blank", [" ", "\t", "\n "])
+def test_a_blank_passage_marks_nothing(tokenizer, blank):
+    check(tokenizer, "Q: the\ttower\n of a 塔?", ["塔"], passage=[blank, "塔"])
+
+
+def test_passages_keep_their_identity(tokenizer):
+    tokens = tokenizer.encode("Q:🗼, مندر and 🗼?")
+    found = find(tokens, tokenizer, passage=["مندر", " ", "🗼"]).passages
+    assert [(each.index, each.text) for each in found] == [(0, "مندر"), (2, "🗼")]
+    assert found[1].tokens == marked(tokens, tokenizer, passage="🗼")[0]
+    assert [found[0].tokens] == marked(tokens, tokenizer, passage="مندر")
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        """Q<doc id="refunds" title='Q&amp;A' lang=en>塔</doc><doc>é</doc>""",
+        r"""Q\u003cdoc id=\"refunds\" title=\"Q\u0026A\"\u003e塔</doc><doc>é</doc>""",
+    ],
+)
+def test_a_tags_attributes_are_read(tokenizer, prompt):
+    check(tokenizer, prompt, ["塔", "é"], tag="doc")
+    found = find(tokenizer.encode(prompt), tokenizer, tag="doc").passages
+    assert [(p.text, p.id, p.title) for p in found] == [("塔", "refunds", "Q&A"), ("é", None, None)]
+
+
+def test_under_the_servers_tag_an_unclosed_one_is_text(tokenizer):
+    tokens = tokenizer.encode("Q<doc>塔</doc> What does <doc> mean?")
+    (found,) = find(tokens, tokenizer, tag="doc", must_close=False).passages
+    assert found.text == "塔"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "way"),
+    [
+        ("the tower", {"spans": [0, 1]}),
+        ("tower</doc><doc>塔</doc>", {"tag": "doc"}),
+        ("<doc>塔</doc><doc>tower", {"tag": "doc", "must_close": False}),
+    ],
+)
+def test_a_cut_prompt_whose_marks_may_have_moved_is_refused(tokenizer, prompt, way):
+    assert find(tokenizer.encode(prompt), tokenizer, **way).marked
+    with pytest.raises(UserError, match="truncate_prompt_tokens"):
+        find(Truncated(tokenizer.encode(prompt)), tokenizer, **way)
+
+
 def test_a_passage_is_marked_both_as_given_and_escaped(tokenizer):
     escaped = json.dumps(QUOTED)[1:-1]
     check(tokenizer, f"Q:{QUOTED}, [{escaped}]", [QUOTED, escaped], passage=QUOTED)
@@ -124,7 +184,6 @@ def test_spans_are_merged_and_need_no_tokenizer():
     ("way", "cause"),
     [
         ({"passage": ["tower", "moat"]}, "'moat' is not in the rendered prompt"),
-        ({"passage": "\t"}, "not in the rendered prompt"),
         ({"passage": "tower" * 1000}, "many times as long"),
         ({"passage": ""}, "empty"),
         ({"passage": "\ud83d"}, "half a character"),

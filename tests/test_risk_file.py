@@ -23,7 +23,7 @@ SECOND |= {"probe": {"layer": 1, "weights": [0.5, -1]}}
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3, "novelty": 1}, "version"),
+        ({"version": 4, "novelty": 1}, "version"),
         ({"terms": {"moon_phase": {"mean": 0, "weight": 1}}}, "moon_phase"),
         ({"intercept": math.nan}, "intercept"),
         ({"threshold": 2}, "threshold"),
@@ -40,6 +40,23 @@ def test_a_file_loads_and_a_bad_one_is_refused(tmp_path, change, message):
     path.write_text(json.dumps(SECOND | change))
     with pytest.raises(UserError, match=f"not a risk model .*{message}"):
         RiskModel.load(path)
+
+
+@pytest.mark.parametrize(
+    ("fit", "answer", "cause"),
+    [
+        ({}, (0, False, 10**6), None),  # an older file was fitted greedily, and knows no length
+        ({}, (1, False, 3), "at temperature 0, not 1"),
+        ({"version": 3, "temperature": 0.7}, (0.7, False, 3), None),
+        ({"version": 3, "temperature": 0.7}, (0, False, 3), "at temperature 0.7, not 0"),
+        ({"version": 3, "temperature": 0.7}, (0.7, True, 3), "without top_k"),
+        ({"version": 3, "longest_answer": 24}, (0, True, 30), None),
+        ({"version": 3, "longest_answer": 24}, (0, False, 300), "at most 24 tokens"),
+    ],
+)
+def test_answers_outside_the_fit(fit, answer, cause):
+    found = RiskModel.model_validate(SECOND | fit).outside_fit(*answer)
+    assert cause in found if cause else found is None
 
 
 def test_the_features_of_an_answer():

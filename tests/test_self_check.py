@@ -5,6 +5,7 @@ Those that need graphs are in rehearsal/test_planted.py.
 
 import dataclasses
 import functools
+import itertools
 
 import pytest
 import torch
@@ -40,8 +41,8 @@ def test_a_healthy_start_leaves_no_trace(checkpoint):
 
     llm = load(checkpoint("granite"), "eaacd,scmoe,end")  # too few layers for END to run
     runner = llm.llm_engine.model_executor.driver_worker.model_runner
-    counts = runner.decoder.counts.take()
-    assert not any(count for method in counts.values() for count in method.values())
+    assert not runner.decoder.shadow_tokens.total()
+    assert runner.decoder.sampler.noise_is_known
     assert not runner.req_states.req_id_to_index
 
     longest = next(iter(probe._requests(runner).values()))
@@ -62,7 +63,7 @@ def test_a_shadow_that_reads_the_wrong_blocks(checkpoint, monkeypatch, dtype):
 
     table = Caches._table
     monkeypatch.setattr(Caches, "_table", lambda *args: table(*args).roll(1, 1))
-    with pytest.raises(UserError, match=r"'shadow' failed.* error is \d.* --attention-backend"):
+    with pytest.raises(UserError, match=r"'shadow' failed.* error is \d"):
         load(checkpoint("granite"), dtype=dtype)
 
 
@@ -78,8 +79,54 @@ def test_a_family_without_its_scale(checkpoint, monkeypatch, model, family, scal
     from eaacd_vllm.models import FAMILIES
 
     monkeypatch.setitem(FAMILIES, family, dataclasses.replace(FAMILIES[family], **{scale: None}))
-    with pytest.raises(UserError, match=r"'experts' failed.* error is \d.* --moe-backend"):
+    with pytest.raises(UserError, match=r"'experts' failed.* error is \d.* not one that we know"):
         load(checkpoint(model), dtype=dtype)
+
+
+def with_wrong_experts(monkeypatch, is_wrong):
+    """Doubles our routed mix in each check, counted from 0, for which `is_wrong` holds."""
+    from eaacd_vllm.models.final_layer import FinalLayer
+
+    calls, remixed = itertools.count(), FinalLayer.remixed
+    monkeypatch.setattr(FinalLayer, "remixed", lambda *a: remixed(*a) * (1 + is_wrong(next(calls))))
+    return calls
+
+
+def test_one_odd_row_does_not_refuse_a_small_engine(checkpoint, monkeypatch, caplog):
+    calls = with_wrong_experts(monkeypatch, lambda call: call == 1)  # the one decode row
+    load(checkpoint("granite"), max_num_seqs=1)
+    assert "self-check passed" in caplog.text
+    assert next(calls) == 6  # three draws of a prefill and a decode step
+
+
+def test_a_fault_in_decoding_alone_is_not_hidden_by_the_prefills_rows(checkpoint, monkeypatch):
+    with_wrong_experts(monkeypatch, lambda call: call % 2)
+    with pytest.raises(UserError, match="'experts' failed"):
+        load(checkpoint("granite"), max_num_seqs=1)
+
+
+def test_warn_serves_after_a_failure(checkpoint, monkeypatch, caplog):
+    with_wrong_experts(monkeypatch, lambda call: True)
+    llm = load(checkpoint("granite"), decoding_config={"self_check": "warn"})
+    (error,) = (record.getMessage() for record in caplog.records if record.levelname == "ERROR")
+    assert "'experts' failed" in error and "answers may be wrong" in error
+    assert llm.collective_rpc("self_check_failed") == [True]
+    assert llm.generate("abc")[0].outputs[0].token_ids
+
+
+def test_other_noise_than_the_samplers_only_turns_off_the_sampled_skip(
+    checkpoint, monkeypatch, caplog
+):
+    from vllm import SamplingParams
+
+    from eaacd_vllm.engine import checks
+
+    monkeypatch.setattr(checks, "noise_of", lambda *args, of=checks.noise_of: -of(*args))
+    llm = load(checkpoint("granite"))
+    sampler = llm.llm_engine.model_executor.driver_worker.model_runner.decoder.sampler
+    assert "no sample will skip" in caplog.text
+    may_skip = [sampler.reads_one_token(SamplingParams(temperature=t), 0) for t in (0, 1)]
+    assert may_skip == [True, False]
 
 
 def test_a_router_that_is_not_the_models(checkpoint, monkeypatch):
@@ -215,11 +262,15 @@ def test_what_a_checkpoint_or_a_kernel_may_turn_out_to_be(
         load(checkpoint("qwen-small"), decoding)
 
 
-def test_a_vllm_that_lacks_a_name_we_use(checkpoint, monkeypatch):
+@pytest.mark.parametrize(
+    ("protocol", "path"),
+    [("Sampler", "sampler"), ("InputBatch", "execute_model_state.input_batch")],
+)
+def test_a_vllm_that_lacks_a_name_we_use(checkpoint, monkeypatch, protocol, path):
     from eaacd_vllm.engine import stock
 
-    monkeypatch.setitem(stock._Sampler.__annotations__, "renamed", int)
-    with pytest.raises(UserError, match="has no runner.sampler.renamed"):
+    monkeypatch.setitem(getattr(stock, protocol).__annotations__, "renamed", int)
+    with pytest.raises(UserError, match=f"has no runner.{path}.renamed"):
         load(checkpoint("granite"))
 
 

@@ -47,6 +47,8 @@ def load(model):
         ({"kv_offloading_size": 1}, "KV offloading"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
         ({"enable_return_routed_experts": True}, "routed experts"),
+        ({"ubatch_size": 2}, "micro-batches; remove --ubatch-size"),
+        ({"load_format": "ipc_cache"}, "eaacd chooses its own MoE kernel.* --moe-backend"),
         ({"worker_cls": "other.Worker"}, "another worker class"),
         ({"runner": "pooling"}, "pass --runner generate"),
         ({"decoding": None, "decoding_config": {"eaacd_beta": 2}}, "needs --decoding"),
@@ -58,6 +60,20 @@ def load(model):
 def test_unsupported_arguments(checkpoint, arguments, message):
     with pytest.raises(UserError, match=message):
         configure(checkpoint("qwen"), **arguments)
+
+
+def test_a_feature_that_only_the_finished_configuration_shows(checkpoint):
+    from vllm.config import AuxOutputConfig
+
+    outputs = AuxOutputConfig(enable_return_routed_experts=True)
+    with pytest.raises(UserError, match="returning routed experts"):
+        configure(checkpoint("qwen"), aux_output_config=outputs)
+
+
+def test_shared_weights_need_a_named_kernel_only_if_we_would_choose_one(checkpoint):
+    for decoding, more in (("eaacd", {"moe_backend": "triton"}), ("dola", {})):
+        config = configure(checkpoint("qwen"), decoding, load_format="ipc_cache", **more)
+        assert config.parallel_config.worker_cls.startswith("eaacd_vllm.")
 
 
 def test_the_command_refuses_a_dense_model_in_one_line(checkpoint):
@@ -149,6 +165,13 @@ def test_llama_moe_checkpoint_without_an_expert(tmp_path):
     torch.save(tensors, weights)
     with pytest.raises(UserError, match="lacks model.layers.1.mlp.calculator.experts.weight_up.2"):
         load(tmp_path)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="vLLM's own platform is in use")
+def test_cpu_platform_needs_no_compiler(checkpoint):
+    from vllm.config import CompilationMode
+
+    assert configure(checkpoint("qwen")).compilation_config.mode == CompilationMode.NONE
 
 
 def test_cpu_platform_steps_aside(monkeypatch):

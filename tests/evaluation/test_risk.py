@@ -175,7 +175,7 @@ def test_tune_fits_a_model_that_eval_judges_on_other_questions(
     (common, count), path = labelled(confidence), tmp_path / "risk.json"
     printed = eaacd("tune", "--risk", "--output", path, *common, "--confidence", 0.8)
     model = RiskModel.load(path)
-    assert (model.version, model.confidence) == (2, 0.8)
+    assert (model.version, model.confidence, model.temperature) == (3, 0.8, 0)
     assert (model.model, model.fingerprint) == (client.info.model, client.info.fingerprint)
     assert "With 80% confidence, at most 20% of the answers" in printed.out
     assert "for traffic like these questions" in printed.out

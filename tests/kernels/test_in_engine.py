@@ -1,5 +1,7 @@
 """The kernels inside vLLM's GPU runner, seen from within its process."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -66,13 +68,21 @@ def record_decode_steps(engine, monkeypatch, **options):
         with recorder:
             return logits(*args, **kwargs)
 
+    def finished(*args, finish=runner.decoder.observing.finish):
+        with recorder:
+            return finish(*args)
+
     monkeypatch.setattr(runner.decoder, "sample", recorded)
-    params = SamplingParams(max_tokens=2, extra_args={"eaacd_beta": 0.5, **options})
+    monkeypatch.setattr(runner.decoder.observing, "finish", finished)
+    options = {"eaacd_beta": 0.5, "eaacd_skip": "off"} | options  # the skip waits once
+    params = SamplingParams(max_tokens=2, extra_args=options)
     llm.generate({"prompt_token_ids": [1, 2, 3, 4]}, params, use_tqdm=False)
     return recorder
 
 
-@pytest.mark.parametrize("options", [{}, {"eaacd_shadow": "none"}, {"plausibility": 0.1}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"eaacd_shadow": "none"}, {"plausibility": 0.1}, {"risk": "report"}], ids=str
+)
 def test_a_decode_step_never_waits_and_never_holds_every_experts_logits(
     engine, monkeypatch, options
 ):
@@ -102,9 +112,24 @@ def test_the_recorder_sees_waits(engine, monkeypatch):
     assert record_decode_steps(engine, monkeypatch, eaacd_shadow="reencode").waits
 
 
-def test_memory_profile_rehearses_every_method(engine):
+def test_a_cut_off_uses_vllms_grammar_buffers_only_once_a_step(engine, monkeypatch):
+    """It has two, and on a GPU the step before may still be reading the other."""
+    from vllm import SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    llm, runner = engine
+    worker = runner.structured_outputs_worker
+    monkeypatch.setattr(worker, "apply_grammar_bitmask", Mock(wraps=worker.apply_grammar_bitmask))
+    digits, options = StructuredOutputsParams(regex="[0-9]+"), {"plausibility": 1}
+    params = SamplingParams(max_tokens=1, structured_outputs=digits, extra_args=options)
+    (reply,) = llm.generate({"prompt_token_ids": [1, 2]}, params, use_tqdm=False)
+    assert reply.outputs[0].text.isdigit()
+    assert worker.apply_grammar_bitmask.call_count == 1
+
+
+def test_memory_profile_rehearses_every_method(engine, monkeypatch):
     _, runner = engine
-    runner.decoder.counts.take()
+    monkeypatch.setattr(runner.decoder.jobs, "contrast", Mock(wraps=runner.decoder.jobs.contrast))
     runner.profile_run()
-    counts = runner.decoder.counts.take()
-    assert all(counts[name]["lambda"] > 0 for name in ("eaacd", "dola", "end", "scmoe", "temper"))
+    ran = {call.args[1][0].request.call.method for call in runner.decoder.jobs.contrast.mock_calls}
+    assert ran >= {"eaacd", "dola", "end", "scmoe", "temper"}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 from eaacd_kernels import PagedKV, Readout, Route
-from eaacd_kernels.skip import MOST_RIVALS, Reach
+from eaacd_kernels.skip import MOST_RIVALS, Reach, Sampling
 
 ROWS, EXPERTS, SIZES = st.integers(1, 4), st.integers(2, 20), st.integers(2, 150)
 VOCABS = st.integers(2, 9000)
@@ -103,6 +103,8 @@ def test_contrast(rows, lows, vocab, dtype):
     projected = torch.randn(rows, 3 + lows, vocab).to(dtype)
     groups, min_lambda = torch.randint(1, lows + 1, (rows,)).int(), torch.tensor([0, 1, 0.1, 1])
     assert_twins_agree("contrast", "contrast", projected, groups, min_lambda[:rows], tolerance=1e-3)
+    args = (4 * projected, groups, min_lambda[:rows], torch.tensor([1.0, 1, 0, 0])[:rows])
+    assert_twins_agree("contrast", "contrast", *args, tolerance=1e-2)
 
 
 @drawn(VOCABS, DTYPES)
@@ -127,6 +129,25 @@ def test_skippable(vocab, dtype):
     skips = twins("skip", "skippable")[0](*args) >= 0
     assert skips[[0, 9]].all()
     assert not skips[[1, 7, 8]].any()
+
+
+@drawn(VOCABS, DTYPES, st.booleans())
+@example(9000, torch.bfloat16, True)
+def test_skippable_samples(vocab, dtype, has_head):
+    """A rival's noise blocks the skip once, times the temperature, it makes up its gap."""
+    top, rival = torch.randperm(vocab)[:2].tolist()
+    logits, noise = torch.randn(1, vocab) - 30, torch.rand(5, vocab)
+    logits[0, top], logits[0, rival] = 0, -12
+    noise[:, rival] = torch.tensor([0, 15, 15, 15, -99])
+    noise[3, top] = 14
+    sampling = Sampling(noise, torch.tensor([1, 1, 0.5, 1, 1]), torch.tensor([1.0, 1, 0, 1, 0]))
+    head = torch.randn(vocab, 8).to(dtype) if has_head else None
+    reach = Reach(torch.full((vocab,), 9.0), head, torch.ones(8))
+    ones = torch.ones(5)
+    args = (logits.to(dtype), torch.zeros(5).int(), ones, 0 * ones, 0 * ones, reach, sampling)
+    assert_twins_agree("skip", "skippable", *args)
+    skips = twins("skip", "skippable")[0](*args) >= 0
+    assert skips.tolist() == [True, False, True, True, True]
 
 
 @drawn(VOCABS, DTYPES)

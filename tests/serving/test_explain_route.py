@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.compare import assert_trace_matches, label, random_prompt
+from tests.support.compare import SAMPLED, assert_trace_matches, label, random_prompt
 
 EXPLAIN = "/v1/decoding/explain"
 CASES = [
@@ -34,7 +34,7 @@ def test_each_sample_of_each_prompt_gets_its_own_trace_in_a_mixed_batch(server, 
         ours, dola, untraced = pool.map(lambda case: ask(*case), cases)
     assert [c["token_ids"] for c in ours] == [c["token_ids"] for c in untraced]
     assert "trace" not in untraced[0]
-    for options, choices in (({}, ours), ({"decoding": "dola"}, dola)):
+    for options, choices in ((SAMPLED, ours), ({"decoding": "dola"}, dola)):
         for choice in choices:
             assert_trace_matches(reference, prompts[choice["index"] // 2], choice, options)
 
@@ -44,7 +44,7 @@ def test_chat(server, reference):
     reply = server.post(EXPLAIN, messages=messages, max_tokens=3, n=2, seed=0).json()
     for choice in reply["choices"]:
         assert "".join(choice["prompt_tokens"]) == "user: Why?\nassistant:"
-        assert_trace_matches(reference, reply["prompt_token_ids"], choice, {})
+        assert_trace_matches(reference, reply["prompt_token_ids"], choice, SAMPLED)
 
 
 def test_trace_ends_where_the_answer_does(server):
@@ -54,6 +54,17 @@ def test_trace_ends_where_the_answer_does(server):
     (stopped,) = server.complete("Stop", stop=[whole["text"][:2]], **letters)
     assert [entry["token_id"] for entry in stopped["trace"]] == whole["token_ids"][:2]
     assert server.complete("Echo", route=EXPLAIN, echo=True, max_tokens=0)[0]["trace"] == []
+
+
+def test_echo_scores_the_prompt_as_a_completion_does(server):
+    body = {"echo": True, "logprobs": 1, "max_tokens": 2}
+    (traced,), (whole,) = (
+        server.complete("Echo", route=EXPLAIN, **body),
+        server.complete("Echo", **body),
+    )
+    scores = traced["logprobs"]["token_logprobs"]
+    assert len(scores) == len(traced["prompt_token_ids"] + traced["token_ids"]) == 6
+    assert scores[1:] == pytest.approx(whole["logprobs"]["token_logprobs"][1:], abs=1e-4)
 
 
 @pytest.mark.parametrize(

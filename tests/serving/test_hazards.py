@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.checkpoints import CONTEXT, EOS, VOCAB
 from tests.support.compare import (
+    SAMPLED,
+    assert_flattening_matches,
     assert_matches_reference,
     assert_steps_match,
     generated_logprobs,
@@ -136,7 +138,13 @@ def test_seeded_samples_repeat_and_differ_from_each_other(server, reference):
     assert [c["token_ids"] for c in first] == [c["token_ids"] for c in second]
     assert len({tuple(choice["token_ids"]) for choice in first}) > 1
     for choice in first:
-        assert_continues(reference, prompt, choice, {})
+        assert_continues(reference, prompt, choice, SAMPLED)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+@pytest.mark.parametrize("flatten", ["auto", "on", "off"])
+def test_flattening_of_prompt_scores_and_of_new_tokens(server, reference, flatten, temperature):
+    assert_flattening_matches(server, reference, random_prompt(9, 20), flatten, temperature)
 
 
 def test_penalties_and_bias_act_on_the_contrasted_logits(server, reference):

@@ -77,6 +77,17 @@ def test_a_bad_marking_is_refused_with_its_cause(server, route, stream):
         assert cause in response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@pytest.mark.parametrize("way", [{"passage_tokens": [2, 4]}, {"passage_tag": "doc"}], ids=str)
+def test_marks_that_truncation_would_move_are_refused(server, way, stream):
+    body = {"prompt": TEXT, "max_tokens": 1, "stream": stream, "vllm_xargs": CAD | way}
+    length = len(TEXT.encode())
+    assert server.post("/v1/completions", truncate_prompt_tokens=length + 1, **body).is_success
+    response = server.post("/v1/completions", truncate_prompt_tokens=length - 9, **body)
+    assert response.status_code == 400
+    assert "truncate_prompt_tokens may have cut" in response.text
+
+
 def test_documents_tool_results_and_trimmed_messages(server):
     document, question, result = "<doc>Le café</doc>", "\n Which <doc>tower</doc>?\n", PASSAGES[0]
     call = {"id": "1", "type": "function", "function": {"name": "search", "arguments": "{}"}}

@@ -5,6 +5,7 @@ import torch
 
 from tests.support.compare import (
     EAACD_CASES,
+    assert_flattening_matches,
     assert_matches_reference,
     assert_trace_matches,
     label,
@@ -41,6 +42,11 @@ def scaled(options):
 @pytest.mark.parametrize("options", [*EAACD_CASES, {"decoding": "scmoe"}], ids=label)
 def test_scores_and_samples_match_the_reference(served, options):
     assert_matches_reference(*served, PROMPT, scaled(options), new_tokens=2)
+
+
+@pytest.mark.parametrize("flatten", ["auto", "on", "off"])
+def test_flattening_of_sampled_tokens(served, flatten):
+    assert_flattening_matches(*served, PROMPT[:3], flatten, temperature=0.7)
 
 
 def test_the_fixture_tells_the_shadows_apart(served):

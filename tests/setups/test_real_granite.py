@@ -83,6 +83,19 @@ def test_groups_and_masks(granite):
         assert entry["masked_positions"] == case["masked_positions"]
 
 
+def test_skipping_changes_none_of_2000_sampled_tokens(granite):
+    topics = ["rivers", "bread", "chess", "bees", "tides"]
+    prompts = [f"Question: What do you know about {topic}?\nAnswer: Here is" for topic in topics]
+    body = {"temperature": 0.7, "top_p": 0.95, "seed": 1, "n": 10, "max_tokens": 40}
+    before = granite.metric("eaacd_skipped_tokens_total")
+    skipping, full = (
+        [choice["token_ids"] for choice in granite.complete(prompts, options, **body)]
+        for options in ({}, {"eaacd_skip": "off"})
+    )
+    assert sum(map(len, full)) == 2000 and skipping == full
+    assert granite.metric("eaacd_skipped_tokens_total") - before > 400
+
+
 def test_openai_completions(granite, client):
     request = {"model": granite.model, "prompt": SPAIN, "max_tokens": 3, "temperature": 0}
     text = client.completions.create(**request).choices[0].text

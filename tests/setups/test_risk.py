@@ -157,7 +157,8 @@ def test_an_answer_that_was_held_back_arrives_whole(server, client, stream):
     assert content(held) == content(free)
     assert held[-1].risk == pytest.approx(free[-1].risk, abs=AGREEMENT)
     assert held[-1].abstain is False
-    assert len(held) == 1 + stream  # the role, then all else
+    assert len(held) > 4 if stream else len(held) == 1  # as the deltas that were generated
+    assert {choice.risk for choice in held} == {held[-1].risk}
 
 
 @each_way

@@ -1,14 +1,18 @@
 """Rows that take the plain logits, on a model so sure of itself that many are certain."""
 
+import numpy as np
 import pytest
+from scipy.special import softmax
+from scipy.stats import chisquare
 
 from tests.support import toy
-from tests.support.checkpoints import EOS, build_checkpoint
-from tests.support.compare import assert_steps_match, generated_logprobs, random_prompt
+from tests.support.checkpoints import EOS, VOCAB, build_checkpoint
+from tests.support.compare import SAMPLED, assert_steps_match, generated_logprobs, random_prompt
 from tests.support.plugins import plugged
 from tests.support.reference import Reference
 from tests.support.server import serve
-from tests.support.toy.reference import assert_toy_is_served
+from tests.support.skipping import assert_skipping_changes_no_sample
+from tests.support.toy.reference import assert_gauge_is_streamed, assert_toy_is_served
 
 PROMPTS = [random_prompt(seed, 6 + seed) for seed in range(6)]
 TOKENS = 24
@@ -24,7 +28,7 @@ def model(tmp_path_factory):
 def server(model, tmp_path_factory):
     env = plugged(tmp_path_factory.mktemp("plugins"), toy.ENTRY_POINTS) | {"OMP_NUM_THREADS": "1"}
     flags = ("--decoding", "eaacd,cad,toy", "--dtype", "float32", "--kv-cache-memory-bytes", 2**24)
-    with serve(model, *flags, env=env) as running:
+    with serve(model, *flags, "--decoding-config", '{"observers": ["gauge"]}', env=env) as running:
         yield running
 
 
@@ -58,6 +62,29 @@ def test_skipping_changes_no_token_and_no_other_counter(server, options):
         assert fewer[name] == pytest.approx(counts[name], rel=1e-3)
 
 
+def test_skipping_changes_no_seeded_sample(server):
+    assert_skipping_changes_no_sample(server, PROMPTS[:3], TOKENS, examples=12)
+
+
+def test_unseeded_samples_have_the_methods_distribution(server, reference):
+    """On a row where some draws skip and others do not, so that both must share their noise."""
+    samples, temperature = 3000, 1.5
+    steps = reference.steps(tokens := random_prompt(1, 60), SAMPLED)
+    chances = np.array([softmax(step.logits / temperature) for step in steps])
+    fit = [
+        s.uncertainty < 0.03 and 0.5 < p.max() < 0.9 for s, p in zip(steps, chances, strict=True)
+    ]
+    row = fit.index(True)
+    choices, counts = counted(
+        server, tokens[: row + 1], n=samples, max_tokens=1, temperature=temperature
+    )
+    assert 0.05 < counts["skipped_tokens"] / samples < 0.95
+    seen = np.bincount([choice["token_ids"][0] for choice in choices], minlength=VOCAB)
+    common = chances[row] * samples > 5
+    observed, expected = (np.append(x[common], x[~common].sum()) for x in (seen, chances[row]))
+    assert chisquare(observed, expected * samples).pvalue > 1e-6
+
+
 def test_skipping_changes_no_token_of_cad(server):
     options = {"decoding": "cad", "passage_tokens": [1, 5], "cad_alpha": 0.2}
     skipping, fewer = counted(server, PROMPTS, options | {"cad_skip": "on"}, method="cad")
@@ -70,7 +97,7 @@ def test_skipping_changes_no_token_of_cad(server):
 @pytest.mark.parametrize(
     "body",
     [
-        {"temperature": 0.7},
+        {"temperature": 0.7, "logprobs": 0},
         {"logprobs": 0},
         {"logprobs": 1, "logprob_token_ids": [3]},
         {"route": "/v1/decoding/explain"},
@@ -102,7 +129,9 @@ def test_min_lambda_gives_plain_logits_below_it(server, reference, more, skips):
     choices, counts = counted(server, PROMPTS[:3], options, temperature=0.7, seed=1, logprobs=2)
     gated = 0
     for prompt, choice in zip(PROMPTS, choices, strict=False):
-        steps = reference.steps(prompt + choice["token_ids"][:-1], options, len(prompt) - 1)
+        steps = reference.steps(
+            prompt + choice["token_ids"][:-1], options | SAMPLED, len(prompt) - 1
+        )
         assert_steps_match(generated_logprobs(choice), steps)
         gated += sum(step.uncertainty < 0.05 for step in steps)
     assert 0 < gated < counts["tokens"]
@@ -115,3 +144,7 @@ def test_a_method_from_another_package(server, reference):
     refused = server.post("/v1/completions", prompt="a", vllm_xargs={"toy_wieght": 1})
     assert refused.status_code == 400 and "did you mean toy_weight" in refused.text
     assert server.metric("eaacd_tokens_total", method="toy") == 4
+
+
+def test_an_observer_from_another_package(server, reference):
+    assert_gauge_is_streamed(server, reference, random_prompt(0, 9), max_tokens=8)

@@ -31,6 +31,9 @@ EAACD_CASES = [
     {"decoding": "plain"},
 ]
 
+# For the reference: what the default, `auto`, does to a sampled token.
+SAMPLED = {"eaacd_flatten": "off"}
+
 
 def label(options):
     return ",".join(f"{key}={value}" for key, value in options.items()) or "default"
@@ -86,6 +89,19 @@ def assert_matches_reference(server, reference, prompt, options, new_tokens=4, *
         steps[:unscored] = reference.steps(tokens, {"decoding": "plain"})[:unscored]
     assert_steps_match(prompt_logprobs(choice) + generated_logprobs(choice), steps, **limits)
     return steps
+
+
+def assert_flattening_matches(server, reference, prompt, flatten, temperature):
+    body = {"temperature": temperature, "seed": 0, "max_tokens": 2}
+    options = {"eaacd_flatten": flatten}
+    (choice,) = server.complete(prompt, options, logprobs=5, prompt_logprobs=5, **body)
+    scored = generated = options
+    if flatten == "auto":
+        scored = {"eaacd_flatten": "on"}
+        generated = SAMPLED if temperature else scored
+    assert_steps_match(prompt_logprobs(choice), reference.steps(prompt[:-1], scored))
+    steps = reference.steps(prompt + choice["token_ids"][:-1], generated, first=len(prompt) - 1)
+    assert_steps_match(generated_logprobs(choice), steps)
 
 
 def assert_trace_matches(reference, prompt, choice, options):

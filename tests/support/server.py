@@ -35,7 +35,8 @@ class Server:
     def complete(self, prompt, xargs=None, route="/v1/completions", **body):
         """The choices of a greedy completion, with token ids in place of token texts."""
         defaults = {"temperature": 0, "max_tokens": 4, "ignore_eos": True}
-        ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        # With `return_token_ids`, vLLM 0.36 echoes no prompt.
+        ids = {"return_token_ids": not body.get("echo"), "return_tokens_as_token_ids": True}
         response = self.post(route, prompt=prompt, vllm_xargs=xargs, **(defaults | ids | body))
         assert response.status_code == 200, f"{response.text}\n{self.errors()}"
         return response.json()["choices"]
