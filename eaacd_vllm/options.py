@@ -127,6 +127,8 @@ def our_keys(xargs: Mapping[str, Any] | None) -> dict[str, Any]:
 def _is_slip(name: str) -> bool:
     # By ratio alone, "temperature" would be a slip for "cd_temperature".
     alike = [key for key in _KEYS if abs(len(key) - len(name)) <= 2]
+    if any(sorted(key) == sorted(name) for key in alike):  # a short key's swap is far by ratio
+        return True
     return name not in _WORDS and bool(difflib.get_close_matches(name, alike, 1, _ONE_SLIP))
 
 

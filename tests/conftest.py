@@ -19,7 +19,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(checkpoint):
-    """Tiny Qwen1.5-MoE with every method. Prompts over 32 tokens are prefilled in chunks."""
+    """Tiny Qwen1.5-MoE with every method. It prefills in chunks of 256, or of 32 beside others."""
     config = {"cd_amateur": str(checkpoint("dense")), "risk_layers": [2, 6]}
     with serve(
         checkpoint("qwen"),

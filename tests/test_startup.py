@@ -62,9 +62,11 @@ def test_unsupported_arguments(checkpoint, arguments, message):
         configure(checkpoint("qwen"), **arguments)
 
 
-def test_a_feature_that_only_the_finished_configuration_shows(checkpoint):
-    from vllm.config import AuxOutputConfig
+def test_a_feature_that_only_the_finished_configuration_shows(checkpoint, monkeypatch):
+    from vllm.config import AuxOutputConfig, VllmConfig
 
+    # Only a GPU's runner has this feature.
+    monkeypatch.setattr(VllmConfig, "_validate_model_runner", lambda self: None)
     outputs = AuxOutputConfig(enable_return_routed_experts=True)
     with pytest.raises(UserError, match="returning routed experts"):
         configure(checkpoint("qwen"), aux_output_config=outputs)

@@ -132,7 +132,9 @@ def _tagged(
             pairs.append((opening, found.start()))
         elif is_cut:
             raise UserError(f"{_CUT} that a </{tag}> lacks its <{tag}>; shorten it yourself.")
-    if opened and (must_close or is_cut):
+    if opened and is_cut:
+        raise UserError(f"{_CUT} that a <{tag}> lacks its </{tag}>; shorten it yourself.")
+    if opened and must_close:
         near = text[opened[0].end() :][:40].decode(errors="ignore")
         raise UserError(f"passage_tag: the <{tag}> before {near!r} is not closed by </{tag}>.")
     return [((tag.end(), end), _attributes(tag[2])) for tag, end in pairs if tag.end() < end]

@@ -4,6 +4,7 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
+from tests.clients import script
 from tests.clients.formats import MARKERS
 from tests.support.checkpoints import EOS, VOCAB, build_checkpoint
 from tests.support.plugins import plugged
@@ -33,9 +34,9 @@ def bot(tokenizer, tmp_path_factory):
         model,
         *("--decoding", "plain,cad", "--decoding-config", json.dumps(config)),
         *("--enable-auto-tool-choice", "--tool-call-parser", "deepseek_v3"),
-        *("--logits-processors", "tests.support.processor:Script", "--sse-keep-alive-interval", 1),
+        *("--sse-keep-alive-interval", 1),
         *("--max-num-seqs", 16, "--kv-cache-memory-bytes", 2**26),
-        env=plugged(folder, {}) | {"OMP_NUM_THREADS": "1"},
+        env=plugged(folder, script.ENTRY_POINTS) | {"OMP_NUM_THREADS": "1"},
     ) as running:
         yield running
 

@@ -2,11 +2,21 @@
 
 import pytest
 
+from tests.clients.script import SEARCHED
 from tests.support.harness import harness_score
 from tests.support.risk import AGREEMENT
 
 MESSAGES = [{"role": "user", "content": "Who?"}]
 CHAT = "/v1/chat/completions"
+every_route = pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/completions", {"prompt": "Who?"}),
+        (CHAT, {"messages": MESSAGES}),
+        ("/v1/responses", {"input": "Who?"}),
+        ("/v1/messages", {"messages": MESSAGES, "max_tokens": 9}),
+    ],
+)
 
 
 @pytest.mark.parametrize("mode", ["report", "decline"])
@@ -59,18 +69,17 @@ def test_a_reply_outside_the_fit_says_so_and_is_counted(bot, body, cause):
     assert bot.metric("eaacd_outside_fit_total") - before == bool(cause)
 
 
-@pytest.mark.parametrize(
-    ("route", "body"),
-    [
-        ("/v1/completions", {"prompt": "Who?"}),
-        (CHAT, {"messages": MESSAGES}),
-        ("/v1/responses", {"input": "Who?"}),
-        ("/v1/messages", {"messages": MESSAGES, "max_tokens": 9}),
-    ],
-)
+@every_route
 def test_a_held_stream_sends_keep_alives(bot, saying, route, body):
     reply = bot.post(route, **body, stream=True, vllm_xargs=saying("ab") | {"pause": 0.8}).text
     assert ": keep-alive\n\n" in reply[: reply.index("I don't know.")]
+
+
+@every_route
+def test_a_prompt_is_searched_for_its_passage_once(bot, saying, route, body):
+    before, xargs = bot.log().count(SEARCHED), {"decoding": "cad", "passage": "Who", "risk": "off"}
+    assert bot.post(route, **body, vllm_xargs=xargs | saying("a")).is_success
+    assert bot.log().count(SEARCHED) == before + 1
 
 
 def test_a_customer_may_type_the_servers_tag(bot):

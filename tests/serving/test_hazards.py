@@ -68,15 +68,19 @@ def test_mixed_methods_share_a_batch_with_an_abort(server, reference):
 
 
 def test_chunked_prefill(server, reference):
-    before = server.metric("eaacd_shadow_tokens_total", method="eaacd")
-    steps = assert_matches_reference(server, reference, random_prompt(3, 70), {}, new_tokens=1)
-    assert "'long_prefill_token_threshold': 32" in server.log()
-    # A row in a later chunk hid a position from an earlier one, and no row ran twice.
+    def shadow_tokens():
+        server.complete([1], max_tokens=1)  # a prompt's are counted with the method's next token
+        return server.metric("eaacd_shadow_tokens_total", method="eaacd")
+
+    before, prompt = shadow_tokens(), random_prompt(3, 280)  # over --max-num-batched-tokens
+    options, body = {"score_from": 241}, {"max_tokens": 1, "logprobs": 5, "prompt_logprobs": 5}
+    (choice,) = server.complete(prompt, options, **body)
+    steps = reference.steps(prompt, options, first=240)
+    assert_steps_match(prompt_logprobs(choice)[240:] + generated_logprobs(choice), steps)
+    # A row in the second chunk hid a position from the first, and no row ran twice.
     masks = [step.trace["masked_positions"] for step in steps]
-    assert any(mask and min(mask) < 32 for mask in masks[64:])
-    assert server.metric("eaacd_shadow_tokens_total", method="eaacd") - before == sum(
-        map(bool, masks)
-    )
+    assert any(mask and min(mask) < 256 for mask in masks[16:])
+    assert shadow_tokens() - before == sum(map(bool, masks))
 
 
 def test_reencode_spans_several_forward_passes(server, reference):

@@ -16,7 +16,8 @@ SPAIN = GOLDEN["next_token"][1]["prompt"]  # where EAACD changes the next token
 
 @pytest.fixture(scope="module")
 def granite():
-    flags = ("--decoding", "eaacd,cad", "--dtype", "float32", "--long-prefill-token-threshold", 20)
+    flags = ("--decoding", "eaacd,cad", "--dtype", "float32", "--max-num-batched-tokens", 20)
+    flags += ("--max-num-seqs", 20)
     with serve(GOLDEN["model"], *flags, timeout=900) as server:
         yield server
 

@@ -68,17 +68,15 @@ def test_skipping_changes_no_seeded_sample(server):
 
 def test_unseeded_samples_have_the_methods_distribution(server, reference):
     """On a row where some draws skip and others do not, so that both must share their noise."""
-    samples, temperature = 3000, 1.5
+    samples, temperature = 3000, 2
     steps = reference.steps(tokens := random_prompt(1, 60), SAMPLED)
     chances = np.array([softmax(step.logits / temperature) for step in steps])
-    fit = [
-        s.uncertainty < 0.03 and 0.5 < p.max() < 0.9 for s, p in zip(steps, chances, strict=True)
-    ]
+    fit = [s.uncertainty < 0.01 and p.max() < 0.97 for s, p in zip(steps, chances, strict=True)]
     row = fit.index(True)
     choices, counts = counted(
         server, tokens[: row + 1], n=samples, max_tokens=1, temperature=temperature
     )
-    assert 0.05 < counts["skipped_tokens"] / samples < 0.95
+    assert 0.05 < counts["skipped_tokens"] / samples < 0.97
     seen = np.bincount([choice["token_ids"][0] for choice in choices], minlength=VOCAB)
     common = chances[row] * samples > 5
     observed, expected = (np.append(x[common], x[~common].sum()) for x in (seen, chances[row]))

@@ -16,7 +16,7 @@ def offline(model, decoding, **arguments):
     from vllm.model_executor.models import registry
 
     sizes = {"kv_cache_memory_bytes": 2**26, "max_num_seqs": 4, "max_model_len": 128}
-    sizes |= {"max_num_batched_tokens": 128, "long_prefill_token_threshold": 32}
+    sizes |= {"max_num_batched_tokens": 32}
     env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     here = mock.patch.object(registry, "_run_in_subprocess", lambda job: job())
     with mock.patch.dict(os.environ, env), here, contextlib.ExitStack() as ending:

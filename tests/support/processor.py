@@ -1,7 +1,6 @@
-"""Custom logits processors, for `--logits-processors`."""
+"""A custom logits processor, for `--logits-processors`."""
 
 import math
-import time
 
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
@@ -19,22 +18,5 @@ class OnlyOneToken(LogitsProcessor):
     def apply(self, logits, ctx):
         for row, slot in zip(logits, ctx.idx_mapping_np, strict=True):
             if (token := self.tokens.get(slot)) is not None:
-                row[:token] = row[token + 1 :] = -math.inf
-        return logits
-
-
-class Script(OnlyOneToken):
-    """Makes a request generate the tokens of its `script`, and wait `pause` seconds before each."""
-
-    def add_request(self, req_idx, sampling_params):
-        xargs = sampling_params.extra_args or {}
-        self.tokens[req_idx] = iter(xargs.get("script", ())), xargs.get("pause", 0)
-        return "script" in xargs
-
-    def apply(self, logits, ctx):
-        for row, slot in zip(logits, ctx.idx_mapping_np, strict=True):
-            script, pause = self.tokens[slot]
-            time.sleep(pause)
-            if (token := next(script, None)) is not None:
                 row[:token] = row[token + 1 :] = -math.inf
         return logits

@@ -1,0 +1,45 @@
+"""A vLLM plugin that lets a request dictate its answer, since a random model calls no tools."""
+
+import math
+import time
+
+ENTRY_POINTS = {"vllm.general_plugins": {"script": "tests.clients.script:install"}}
+SEARCHED = "Searched a prompt for passages."
+
+
+class Script:
+    """Generates the tokens of a request's `script`, and waits `pause` seconds before each."""
+
+    def __init__(self):
+        self.requests = {}
+
+    def add_request(self, req_idx, sampling_params):
+        xargs = sampling_params.extra_args or {}
+        self.requests[req_idx] = iter(xargs.get("script", ())), xargs.get("pause", 0)
+        return "script" in xargs
+
+    def apply_staged_writes(self):
+        pass
+
+    def apply(self, logits, ctx):
+        for row, slot in zip(logits, ctx.idx_mapping_np, strict=True):
+            script, pause = self.requests[slot]
+            time.sleep(pause)
+            if (token := next(script, None)) is not None:
+                row[:token] = row[token + 1 :] = -math.inf
+        return logits
+
+
+def install():
+    from eaacd_vllm.api import passages
+    from eaacd_vllm.engine.sampling import StockSampler
+
+    def with_script(self, runner, build=StockSampler.__init__):
+        runner.sampler.logits_processors.append(Script())  # the CPU runner has no flag for this
+        build(self, runner)
+
+    def logged(*args, find=passages.find, **kwargs):
+        print(SEARCHED, flush=True)
+        return find(*args, **kwargs)
+
+    StockSampler.__init__, passages.find = with_script, logged
