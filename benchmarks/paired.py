@@ -1,4 +1,4 @@
-"""Ratios of time per token on chat prompts, with the variants asked in turn.
+"""Ratios of time per token, and to the first token, on chat prompts asked of variants in turn.
 
 python -m benchmarks.paired skip --output results/skip.json
 
@@ -38,6 +38,7 @@ class Variant(NamedTuple):
     server: str = "ours"
     requests: int = 1
     temperature: float = 0
+    beside: dict[str, Any] | None = None  # the options of another request, which is not timed
 
 
 class Suite(NamedTuple):
@@ -61,6 +62,18 @@ VARIANTS = {
     ),
     "plain, 32 requests": Variant(PLAIN, requests=32),
     "bfloat16, 32 requests": Variant(PLAIN, "bfloat16", 32),
+    "plain, 8 requests": Variant(PLAIN, requests=8),
+    "default, 8 requests": Variant({}, requests=8),
+    "default, 32 requests": Variant({}, requests=32),
+    "plain beside plain": Variant(PLAIN, beside=PLAIN),
+    "plain beside default": Variant(PLAIN, beside={}),
+    "plain beside no skip": Variant(PLAIN, beside={"eaacd_skip": "off"}),
+}
+_LOADS = ("", ", 8 requests", ", 32 requests")
+VARIANTS |= {
+    f"{method}{load}, sampled": VARIANTS[method + load]._replace(temperature=0.7)
+    for method in ("plain", "default")
+    for load in _LOADS
 }
 SUITES = {
     "skip": Suite(
@@ -71,6 +84,21 @@ SUITES = {
             ("gate 0.05, temperature 0.7", "plain", 1.45),
             ("no skip", "plain", 2.15),
         ],
+    ),
+    "sampled": Suite(rounds=48, tokens=48, ratios=[("default, sampled", "plain, sampled", 1.6)]),
+    "concurrency": Suite(
+        rounds=3,
+        tokens=24,
+        ratios=[
+            (f"default{load}{how}", f"plain{load}{how}", None)
+            for load in _LOADS[1:]
+            for how in ("", ", sampled")
+        ],
+    ),
+    "neighbour": Suite(
+        rounds=4,
+        tokens=24,
+        ratios=[(f"plain beside {x}", "plain beside plain", None) for x in ("default", "no skip")],
     ),
     "dtype": Suite(
         rounds=4,
@@ -89,6 +117,20 @@ SUITES = {
 }
 
 
+@contextlib.contextmanager
+def neighbour(
+    server: Server, xargs: dict[str, Any], prompt: list[int], tokens: int
+) -> Iterator[None]:
+    """Another request that is decoding meanwhile."""
+    body = {"prompt": prompt, "max_tokens": 2 * tokens, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True, "vllm_xargs": xargs}
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        next(lines := response.raise_for_status().iter_lines())
+        yield
+        lines.close()
+    server.wait_for(lambda: not server.metric("vllm:num_requests_running"))
+
+
 def ask(server: Server, variant: Variant, prompts: list[list[int]], tokens: int) -> dict[str, Any]:
     """Times the first request's tokens, over the steps in which every request was decoding."""
     body = {
@@ -96,6 +138,7 @@ def ask(server: Server, variant: Variant, prompts: list[list[int]], tokens: int)
         "max_tokens": tokens,
         "temperature": variant.temperature,
         "seed": 0,
+        "cache_salt": str(variant),  # else a prompt would be cached for whichever comes second
         "ignore_eos": len(prompts) > 1,  # keeps a batch whole; a lone answer stays real text
         "vllm_xargs": variant.xargs,
         "stream": True,
@@ -103,17 +146,22 @@ def ask(server: Server, variant: Variant, prompts: list[list[int]], tokens: int)
     }
     counters = ("eaacd_tokens_total", "eaacd_skipped_tokens_total")
     before = [server.metric(name, method="eaacd") for name in counters]
-    begun, arrivals = set(), []
-    with server.http.stream("POST", "/v1/completions", json=body) as response:
+    begun, arrivals = {}, []
+    with contextlib.ExitStack() as stack:
+        if variant.beside is not None:
+            stack.enter_context(neighbour(server, variant.beside, prompts[0], tokens))
+        start = time.perf_counter()
+        response = stack.enter_context(server.http.stream("POST", "/v1/completions", json=body))
         for line in response.raise_for_status().iter_lines():
             if line.startswith("data: {"):
                 (choice,) = json.loads(line.removeprefix("data: "))["choices"]
-                begun.add(choice["index"])
+                begun.setdefault(choice["index"], time.perf_counter() - start)
                 if choice["index"] == 0 and len(begun) == len(prompts):
                     arrivals.append((time.perf_counter(), len(choice["token_ids"])))
     generated, skipped = np.subtract([server.metric(n, method="eaacd") for n in counters], before)
     return {
         "ms": 1000 * (arrivals[-1][0] - arrivals[0][0]),
+        "first_token_ms": 1000 * np.mean([*begun.values()]),
         "steps": sum(count for _, count in arrivals[1:]),
         "contrast_tokens": generated,
         "skipped": skipped,
@@ -123,8 +171,8 @@ def ask(server: Server, variant: Variant, prompts: list[list[int]], tokens: int)
 def measure(model: str, suite: Suite) -> Iterator[tuple[str, dict[str, Any]]]:
     names = sorted({name for *pair, _ in suite.ratios for name in pair})
     flags = (
-        *("--max-model-len", 256 + suite.tokens, "--kv-cache-memory-bytes", 2**29),
-        *("--max-num-seqs", max(VARIANTS[name].requests for name in names)),
+        *("--max-model-len", 256 + 2 * suite.tokens, "--kv-cache-memory-bytes", 2**29),
+        *("--max-num-seqs", max(2, *(VARIANTS[name].requests for name in names))),
     )
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -169,6 +217,8 @@ def summary(rounds: dict[str, list[dict[str, Any]]], suite: Suite) -> Iterator[d
             "share skipped": skipped / tokens if tokens else None,
             "ratio": ms / base_ms,
             "standard error": error / (len(base) - 1) ** 0.5 if len(base) > 1 else None,
+            "first token, ms": each(pair[0], "first_token_ms").mean(),
+            "its baseline's": each(pair[1], "first_token_ms").mean(),
             "lowest round": by_round.min(),
             "highest round": by_round.max(),
             "at most": limit,

@@ -6,17 +6,17 @@ python -m benchmarks.self_check MODEL --output results/self_check.json
 import argparse
 import json
 import os
-import statistics
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from statistics import median
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
 import eaacd_vllm
+from benchmarks.harness import save
 
 
 def conditions(decoder: Any) -> Iterator[tuple[str, AbstractContextManager[Any]]]:
@@ -42,25 +42,27 @@ def conditions(decoder: Any) -> Iterator[tuple[str, AbstractContextManager[Any]]
 
 
 @torch.inference_mode()
-def errors(worker: Any, seeds: int) -> dict[str, dict[str, float]]:
-    """For each check, the spread of the error that decides a start."""
+def errors(worker: Any, draws: int) -> dict[str, Any]:
+    """How many starts would be refused, and the spread of each check's deciding error."""
     from eaacd_vllm.engine import selfcheck
 
-    worst: dict[str, list[float]] = defaultdict(lambda: [0.0] * seeds)
-    for seed in range(seeds):
-        for check, error in selfcheck.measure(worker, seed):
-            worst[check.name][seed] = max(error, worst[check.name][seed])
-    return {
-        name: {"least": min(values), "median": statistics.median(values), "most": max(values)}
-        for name, values in worst.items()
-    }
+    # A start may use several seeds in a row, and no two starts share one.
+    starts = [selfcheck.measure(worker, draw * selfcheck.DRAWS[-1]) for draw in range(draws)]
+    refused = sum(not all(outcome.passed for outcome in start.values()) for start in starts)
+    found: dict[str, Any] = {"starts": draws, "refused": refused}
+    for check in starts[0]:
+        values = sorted(start[check].error for start in starts)
+        found[check.name] = {"least": values[0], "median": median(values), "most": values[-1]}
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--dtype", default="bfloat16")
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=200, help="starts of the healthy engine")
+    parser.add_argument("--other-seeds", type=int, default=10, help="of each other condition")
+    parser.add_argument("--max-num-seqs", type=int, default=1, help="1 checks the fewest rows")
     parser.add_argument("--output", type=Path, required=True)
     args = parser.parse_args()
 
@@ -69,15 +71,14 @@ def main() -> None:
     from vllm import LLM
 
     flags = {"max_model_len": 512, "kv_cache_memory_bytes": 2**28}
+    flags["max_num_seqs"] = args.max_num_seqs
     llm: Any = LLM(args.model, decoding="eaacd", dtype=args.dtype, **flags)  # type: ignore[arg-type]
     worker, found = llm.llm_engine.model_executor.driver_worker.worker, {}
     for name, condition in conditions(worker.model_runner.decoder):
         with condition:
-            found[name] = errors(worker, args.seeds)
-        print(name, json.dumps(found[name]))
-    args.output.parent.mkdir(parents=True, exist_ok=True)
-    report = {"version": 1, "model": args.model, "dtype": args.dtype, "seeds": args.seeds}
-    args.output.write_text(json.dumps(report | {"errors": found}, indent=2))
+            found[name] = errors(worker, args.seeds if name == "healthy" else args.other_seeds)
+        print(name, json.dumps(found[name]), flush=True)
+    save(args.output, model=args.model, dtype=args.dtype, seeds=args.seeds, errors=found)
 
 
 if __name__ == "__main__":

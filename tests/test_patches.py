@@ -1,7 +1,5 @@
 """A vLLM that is not what `upstream/patches.py` expects is refused at start-up, by name."""
 
-import subprocess
-import sys
 from pkgutil import resolve_name
 
 import pytest
@@ -9,12 +7,16 @@ import torch
 
 import eaacd_vllm
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.upstream import patching
+from eaacd_vllm.upstream import patching, releases
 from eaacd_vllm.upstream.patches import PATCHES
 from tests.support.offline import offline
-from tests.support.server import INTERPRETER, environment
 
 NAMED = [name for name, entry in PATCHES.items() if ":" in entry.targets[0]]
+PICKY = [name for name in NAMED if PATCHES[name].parameters != "..." and releases.needs(name)]
+
+RUNNER = "worker.cpu.standalone_model_runner.StandaloneCPUModelRunner"
+if torch.cuda.is_available():
+    RUNNER = "worker.gpu.model_runner.GPUModelRunner"
 
 
 def with_another_parameter(function):
@@ -26,14 +28,11 @@ def registered():
     eaacd_vllm.register()
 
 
-@pytest.mark.parametrize("name", NAMED)
+@pytest.mark.parametrize("name", PICKY)
 def test_each_target_fits_until_its_signature_changes(monkeypatch, name):
     patching.check(name)
     owner, _, attribute = PATCHES[name].targets[0].replace(":", ".").rpartition(".")
-    if PATCHES[name].parameters == "...":
-        monkeypatch.delattr(resolve_name(owner), attribute)
-    else:
-        monkeypatch.setattr(resolve_name(owner), attribute, with_another_parameter(print))
+    monkeypatch.setattr(resolve_name(owner), attribute, with_another_parameter(print))
     with pytest.raises(UserError, match=f"the patch {name} .*{attribute}"):
         patching.check(name)
 
@@ -42,7 +41,7 @@ def test_each_target_fits_until_its_signature_changes(monkeypatch, name):
     ("owner", "attribute", "name"),
     [
         ("engine.logprobs.LogprobsProcessor", "update_from_output", "read_observers_numbers"),
-        ("worker.cpu.model_runner.CPUModelRunner", "sample", "sample_with_methods"),
+        (RUNNER, "sample", "sample_with_methods"),
     ],
     ids=["in the API process", "in the worker"],
 )
@@ -55,7 +54,8 @@ def test_a_changed_signature_stops_the_start(checkpoint, monkeypatch, owner, att
 
 
 def test_a_renamed_method_cannot_skip_the_self_check(checkpoint, monkeypatch):
-    monkeypatch.delattr("vllm.v1.worker.gpu_worker.Worker.extend_kv_cache")
+    for owner in ("gpu_worker.Worker", "worker_base.WorkerBase"):
+        monkeypatch.delattr(f"vllm.v1.worker.{owner}.extend_kv_cache")
     refused = pytest.raises(UserError, match="check_after_cache_growth needs worker.extend_kv")
     with refused, offline(checkpoint("granite"), "eaacd"):
         pass
@@ -73,21 +73,3 @@ def test_the_table_has_every_override():
     for role, (ours, stock) in roles.items():
         overrides = {name for name in vars(ours) if hasattr(stock, name) and "__" not in name}
         assert overrides and {f"{role}.{name}" for name in overrides} <= listed
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="vLLM's own platform is in use")
-def test_the_interpreters_top_k_is_patched_where_vllm_looks_it_up():
-    code = """
-import torch
-from vllm.platforms import current_platform
-from vllm.v1.sample.ops import topk_topp_sampler as sampler
-
-current_platform.import_kernels()
-current_platform.register_triton_kernel_overrides()
-calls, stock = [], sampler.apply_top_k_top_p_pytorch
-sampler.apply_top_k_top_p_pytorch = lambda *args, **kw: calls.append(kw) or stock(*args, **kw)
-kept = sampler.apply_top_k_top_p(torch.randn(16, 99), torch.full((16,), 3), None).isfinite()
-assert calls == [{}] and (kept.sum(-1) == 3).all(), calls
-"""
-    run = subprocess.run([sys.executable, "-c", code], env=environment(INTERPRETER), text=True)
-    assert run.returncode == 0

@@ -33,6 +33,8 @@ def _admit_early(serving: Any, prompt: Any, params: Any, sender: Any) -> Admitte
     """A stream's status line is sent before the engine's own admission runs."""
     if not isinstance(params, SamplingParams | BeamSearchParams):
         return None
+    if isinstance(prompt, dict) and ADMITTED in prompt:
+        return prompt[ADMITTED]
     processor = serving.engine_client.input_processor
     ours = admission_of(processor)
     tokens = serving._extract_prompt_components(prompt).token_ids if ours else None

@@ -1,6 +1,5 @@
 """vLLM's CPU platform, steered away from every compiled kernel that the CUDA wheel lacks."""
 
-import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -93,7 +92,8 @@ class TorchCpuPlatform(CpuPlatform):
 
         patch(honour_expert_map)
         patch(multiply_in_pytorch)
-        patch(truncate_in_pytorch, on=importlib.import_module(releases.top_k_top_p_module()))
+        if releases.needs(truncate_in_pytorch.__name__):
+            patch(truncate_in_pytorch)
 
 
 # Blocks of 32, and AVX-512 for FP8, are the needs of vLLM's compiled attention and not of ours.

@@ -209,7 +209,9 @@ PATCHES = {
         f"{_LAYERS}.vocab_parallel_embedding:dispatch_cpu_unquantized_gemm",
         takes="layer remove_weight",
     ),
-    "truncate_in_pytorch": _at("top_k_module.apply_top_k_top_p_triton", takes="logits k p"),
+    "truncate_in_pytorch": _at(
+        "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p_triton", takes="logits k p ..."
+    ),
     "honour_expert_map": _at(
         f"{_LAYERS}.fused_moe.experts.cpu_moe:CPUUnquantizedExperts.apply",
         takes="output hidden_states w1 w2 topk_weights topk_ids activation global_num_experts "

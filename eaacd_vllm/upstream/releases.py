@@ -8,12 +8,9 @@ from eaacd_vllm.errors import UserError
 SUPPORTED = ("0.35", "0.36")  # oldest first, each with its patch releases
 
 # The table of patches has the newest release's parameters. These are the older one's, by patch.
-_OLDER_PARAMETERS = {
-    "0.35": {
-        "read_observers_numbers": "output",
-        "truncate_in_pytorch": "logits k p mask_value has_topp_only_rows",
-    },
-}
+_OLDER_PARAMETERS = {"0.35": {"read_observers_numbers": "output"}}
+# Patches that one release alone needs. Later ones keep their Triton top-k off the CPU themselves.
+_ONLY_FOR = {"truncate_in_pytorch": "0.35"}
 
 
 def installed() -> str:
@@ -33,6 +30,10 @@ def check_release() -> None:
         )
 
 
+def needs(patch: str) -> bool:
+    return _ONLY_FOR.get(patch, installed()) == installed()
+
+
 def parameters_of(patch: str, newest: str) -> str:
     """The parameters that a patch's target has in the installed release."""
     return _OLDER_PARAMETERS.get(installed(), {}).get(patch, newest)
@@ -45,9 +46,3 @@ def is_unset(setting: Any) -> bool:
     from vllm.config.utils import is_runtime_default
 
     return is_runtime_default(setting)
-
-
-def top_k_top_p_module() -> str:
-    """The module in which vLLM's sampler looks up its Triton kernel for top-k and top-p."""
-    name = "topk_topp_sampler" if installed() == "0.35" else "topk_topp_triton"
-    return f"vllm.v1.sample.ops.{name}"

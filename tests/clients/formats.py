@@ -78,5 +78,5 @@ CALLS = [
     .replace(")", ":plamo|>"),
 ]
 # What these models' tokenizers would have a token for.
-_MARKER = r"</?｜DSML｜[ a-z_]*calls>|<(?!/?｜DSML)[^<>= ]+>|\[[A-Z_]+\]"
+_MARKER = r"</?｜DSML｜[ a-z_]*calls>|｜DSML｜|<(?!/?｜DSML)[^<>= ]+>|\[[A-Z_]+\]"
 MARKERS = sorted({*re.findall(_MARKER, "".join(CALLS))})

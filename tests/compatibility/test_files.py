@@ -17,6 +17,7 @@ from eaacd_vllm.evaluation.run import contenders
 from eaacd_vllm.options import Options, parse_server_options
 from eaacd_vllm.risk import RiskModel
 from tests.support.command import run
+from tests.support.recordings import assert_holds
 
 RECORDED = Path(__file__).parents[1] / "data" / "version1"
 ENDORSE = "endorse:samples=2:split=sentences"
@@ -35,18 +36,6 @@ CERTIFIED = {"version", "threshold", "coverage", "error_when_answering", "verdic
 
 def read(path):
     return json.loads(Path(path).read_text())
-
-
-def assert_holds(new, old, ignore=(), where=""):
-    """Every value of `old` is in `new`, which may have more keys."""
-    if isinstance(old, dict):
-        for key in old.keys() - ignore:
-            assert_holds(new[key], old[key], ignore, f"{where}/{key}")
-    elif isinstance(old, list):
-        for index, (mine, theirs) in enumerate(zip(new, old, strict=True)):
-            assert_holds(mine, theirs, ignore, f"{where}/{index}")
-    else:
-        assert new == (pytest.approx(old, abs=1e-4) if isinstance(old, float) else old), where
 
 
 @pytest.fixture

@@ -1,25 +1,16 @@
-"""Requests that release 0.1.0 answered get the same replies, log-probabilities included.
-
-They were recorded on the tiny Qwen of the `server` fixture, without nulls, ids, times and the
-wording of errors.
-"""
-
-import json
+"""Requests that a release answered get the same replies, log-probabilities included."""
 
 import pytest
 
-from tests.compatibility.test_files import RECORDED, assert_holds, read
+from tests.compatibility.test_files import RECORDED, read
+from tests.support.recordings import assert_holds, assert_replays, exchanges
 
-EXCHANGES = [json.loads(line) for line in (RECORDED / "requests.jsonl").read_text().splitlines()]
-# A part of the prompt's tokens on /v1/messages, by what earlier requests left in the cache.
-CACHED = {"input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"}
+EXCHANGES = exchanges("version1/requests.jsonl") + exchanges("version2/requests.jsonl")
 
 
 @pytest.mark.parametrize("exchange", EXCHANGES, ids=lambda exchange: exchange["name"])
 def test_a_request_gets_the_same_reply(server, exchange):
-    response = server.post(exchange["route"], **exchange["request"])
-    assert response.status_code == exchange["status"], response.text
-    assert_holds(response.json(), exchange["reply"], ignore=CACHED)
+    assert_replays(server, exchange)
 
 
 def test_the_server_keeps_its_description_and_its_metrics(server):

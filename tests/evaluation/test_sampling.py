@@ -56,7 +56,7 @@ def test_more_samples_of_the_same_questions_do_not_narrow_an_interval(
         flags = ("--temperature", 0.01, "--samples", samples, "--max-tokens", 1, "--stop", "")
         eaacd("eval", "--data", data, "--methods", "plain", *flags, "--output", tmp_path)
         task = results(tmp_path)
-        score = task["methods"][0]["scores"][task["metric"]]
+        score = task["methods"][0]["accuracy"][task["metric"]]
         assert 0.2 < score["value"] < 0.8
         widths.append(score["high"] - score["low"])
     assert widths[1] > 0.9 * widths[0]

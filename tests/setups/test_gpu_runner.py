@@ -49,6 +49,15 @@ def test_flattening_of_sampled_tokens(served, flatten):
     assert_flattening_matches(*served, PROMPT[:3], flatten, temperature=0.7)
 
 
+def test_top_k_of_one_is_greedy(served):
+    server, _ = served
+    greedy, sampled = (
+        server.complete([[token] for token in PROMPT[:2]], {"decoding": "plain"}, **body)
+        for body in ({}, {"temperature": 2, "top_k": 1, "top_p": 0.9})
+    )
+    assert [c["token_ids"] for c in sampled] == [c["token_ids"] for c in greedy]
+
+
 def test_the_fixture_tells_the_shadows_apart(served):
     _, reference = served
     query, reencode = (

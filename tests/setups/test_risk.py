@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from tests.support.compare import random_prompt
+from tests.support.recordings import assert_replays, exchanges
 from tests.support.reference import Reference
 from tests.support.risk import AGREEMENT, LAYER, WEIGHTS, assert_risks_agree, events, risk_file
 from tests.support.server import serve
@@ -76,6 +77,11 @@ def said(choices, field="content"):
 )
 def test_streamed_whole_and_explained_risks_agree(server, body):
     assert_risks_agree(server, random_prompt(1, 9), {}, **body)
+
+
+@pytest.mark.parametrize("exchange", exchanges("version2/risks.jsonl"), ids=lambda e: e["name"])
+def test_the_last_releases_requests_get_the_same_risks(server, exchange):
+    assert_replays(server, exchange)
 
 
 def test_the_probe_and_the_hidden_means_match_the_reference(server, checkpoint):
