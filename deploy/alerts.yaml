@@ -1,7 +1,8 @@
-# An example. A risk file's guarantee holds only for traffic like the questions it was tuned on.
+# Examples.
 groups:
   - name: eaacd
     rules:
+      # A risk file's guarantee holds only for traffic like the questions that it was tuned on.
       # The past week stands in for those questions. To catch a slow drift too, replace the second
       # ratio by the mean risk that `eaacd tune --risk` predicted.
       - alert: EaacdRiskDrift
@@ -21,3 +22,10 @@ groups:
           description: >-
             The traffic may no longer be like the questions that certified the threshold. Label a
             sample of it, and check with `eaacd eval --risk-model`.
+      - alert: EaacdSelfCheckFailed
+        expr: eaacd_self_check_failed == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.model_name }} is served although its self-check failed."
+          description: Answers may be wrong. The server's log names the check and what to try.

@@ -3,7 +3,7 @@
 import pytest
 from prometheus_client import start_http_server
 
-from eaacd_vllm.api import metrics
+from eaacd_vllm import metrics
 from tests.deploy.prometheus import PANELS, scraping
 
 # By model, the risk of its answers before and after, and how many come after.
@@ -12,6 +12,7 @@ TRAFFIC = {"steady": (0.3, 0.35, 300), "drifting": (0.3, 0.7, 300), "quiet": (0.
 
 def answer(model, risk, count):
     metrics.counter("declined", model, "plain").inc(count // 4)
+    metrics.counter("outside_fit", model, "plain").inc(count // 10)
     for _ in range(count):
         metrics.risks().labels(model, "plain").observe(risk)
 
@@ -24,6 +25,7 @@ def prometheus(tmp_path_factory):
     with exporter, scraping(target, tmp_path_factory.mktemp("prometheus")) as running:
         for model in TRAFFIC:
             answer(model, 0, 1)  # a series must exist before it can rise
+            metrics.self_check_failed().labels(model).set(model == "quiet")
         running.first = running.next_scrape()
         for model, (before, _, _) in TRAFFIC.items():
             answer(model, before, 300)
@@ -40,14 +42,24 @@ def test_the_panels(prometheus):
         return [prometheus.query(target["expr"], "drifting")["plain"] for target in PANELS[title]]
 
     assert panel("Risk") == pytest.approx([0.7, 0.655, 0.695])  # within the bucket from 0.65 to 0.7
-    assert panel("Answers declined") == pytest.approx([0.25])
+    assert panel("Answers declined") == pytest.approx([0.25, 0.1])
+
+
+def rule(prometheus, name):
+    (group,) = prometheus.get("rules")["groups"]
+    return next(rule["query"] for rule in group["rules"] if rule["name"] == name)
+
+
+def test_an_alert_fires_for_a_failed_self_check(prometheus):
+    query = rule(prometheus, "EaacdSelfCheckFailed")
+    (row,) = prometheus.get("query", query=query, time=prometheus.end)["result"]
+    assert row["metric"]["model_name"] == "quiet"
 
 
 def test_the_alert_fires_for_drift_and_not_for_a_few_answers(prometheus):
-    ((rule,),) = (group["rules"] for group in prometheus.get("rules")["groups"])
     now = round(1000 * (prometheus.end - prometheus.start))
     past = round(1000 * (prometheus.start - prometheus.first))
-    query = rule["query"].replace("offset 1h", f"offset {now}ms")
+    query = rule(prometheus, "EaacdRiskDrift").replace("offset 1h", f"offset {now}ms")
     query = query.replace("[1h]", f"[{now + 1}ms]").replace("[1w]", f"[{past + 1}ms]")
     (row,) = prometheus.get("query", query=query, time=prometheus.end)["result"]
     assert row["metric"] == {"model_name": "drifting", "method": "plain"}
