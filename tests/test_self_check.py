@@ -13,7 +13,7 @@ import torch
 import eaacd_vllm
 from eaacd_vllm.errors import UserError
 from tests.support import uneven_ranks
-from tests.support.checkpoints import build_checkpoint
+from tests.support.checkpoints import HIDDEN, build_checkpoint
 from tests.support.plugins import plugged
 from tests.support.server import serve
 
@@ -158,6 +158,23 @@ def test_a_model_that_skips_the_taps(checkpoint, monkeypatch):
     monkeypatch.setattr(taps._ResidualHook, "__call__", lambda *_: None)
     with pytest.raises(UserError, match="skips eaacd-vllm's taps"):
         load(checkpoint("granite"))
+
+
+def test_a_layer_that_hands_its_norm_to_an_all_reduce_is_tapped(checkpoint):
+    """As DeepSeek-V3.2 and GLM-5 do on NVIDIA's GPUs. Fake tensors cannot build those."""
+    from vllm.models.deepseek_v32.nvidia import model as theirs
+
+    from eaacd_vllm.engine import taps
+
+    llm = load(checkpoint("qwen-small"))
+    model = llm.llm_engine.model_executor.driver_worker.model_runner.decoder.model
+    norm = model.module.model.layers[-1].post_attention_layernorm
+    taps.tap_fused_all_reduces(object.__new__(theirs.DeepseekV32DecoderLayer))
+    norm._forward_hooks.clear()  # on one rank, their function would call the norm itself
+    x, residual = torch.randn(2, 3, HIDDEN)
+    with torch.inference_mode():
+        theirs.fused_allreduce_rms_norm(x.clone(), residual.clone(), norm)
+    torch.testing.assert_close(model.taps.streams[taps.FINAL][:3], x + residual)
 
 
 def test_an_unknown_cache_layout(checkpoint, monkeypatch):

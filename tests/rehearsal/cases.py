@@ -38,7 +38,6 @@ WITH_RISK = Case("granite", "L4", decoding="eaacd,cad", risk=True)
 GPT_OSS = Case("gpt-oss-20b", "H100", max_num_seqs=8)
 DEEPSEEK = Case("deepseek-v3", "H100", max_num_seqs=64, kv_cache_dtype="fp8")
 FUSED_NORMS = Case("qwen3.5-moe", "H100", 2, max_num_seqs=2, shadow="none")
-FUSED_SPARSE = Case("deepseek-v3.2", "H100", 2, max_num_seqs=2, shadow="none")
 
 CASES = [
     DEEPSEEK,

@@ -68,7 +68,7 @@ def test_a_long_context_must_stay_off_flashinfers_all_reduce(started, outcome, c
     assert "40960 exceeds the maximum supported hidden dimension" in outcome(case).error
 
 
-@each(cases.FUSED_NORMS, cases.FUSED_SPARSE)
+@each(cases.FUSED_NORMS)
 def test_a_norm_that_is_fused_with_an_all_reduce_is_tapped(started, case):
     step = started(case).steps["plain"]
     assert "flashinfer::allreduce_fusion" in {launch.name for launch in step}

@@ -74,7 +74,9 @@ def install(device, mode):
     from cutlass import cute
     from flashinfer.jit.core import JitSpec
     from vllm.model_executor.models import registry
+    from vllm.v1.sample.ops import topk_topp_triton
 
     cute.compile = lambda *_, **__: _kernel(device, "cute", lambda *_, **__: None)
     JitSpec.build_and_load = lambda _: _Binary(device)
+    topk_topp_triton.programs_per_sm_cuda = lambda *_: 1  # vLLM asks the compiled kernel
     registry._run_in_subprocess = lambda job: job()  # a new process would find no GPU
