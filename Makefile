@@ -8,14 +8,33 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Importing vLLM takes three times as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test gpu-rehearsal lint install
+# The tests that start engines of their own, or need more tools than Python's.
+SLOW := tests/setups tests/deploy tests/studies tests/test_backends.py tests/test_examples.py \
+	tests/test_self_check.py
+PYTEST := pytest --numprocesses 2 --dist loadfile --ignore tests/rehearsal
+OLDER_VLLM := 0.35.0
+OLDER_TESTS := tests/compatibility tests/serving/test_cad.py tests/serving/test_methods.py \
+	tests/setups/test_risk.py tests/test_patches.py
+
+.PHONY: serve test test-slow test-all test-older gpu-rehearsal lint install
 
 # A flag in ARGS replaces the same flag here.
 serve: install
 	$(BIN)/vllm serve $(MODEL) --decoding eaacd --host 127.0.0.1 $(ARGS)
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/rehearsal $(TESTS)
+	$(BIN)/$(PYTEST) $(or $(TESTS),$(addprefix --ignore ,$(SLOW)))
+
+test-slow: install
+	$(BIN)/$(PYTEST) $(SLOW)
+
+test-all: install
+	$(BIN)/$(PYTEST) $(TESTS)
+
+test-older: install
+	$(BIN)/uv venv --allow-existing --python $(BIN)/python $(VENV)-older
+	$(BIN)/uv pip install --python $(VENV)-older/bin/python vllm==$(OLDER_VLLM) --editable ".[dev]"
+	$(VENV)-older/bin/$(PYTEST) $(OLDER_TESTS)
 
 # The GPU path without a GPU. FULL=1 adds start-ups, and compiles every kernel for every card.
 gpu-rehearsal: install
