@@ -6,6 +6,7 @@ Those that need graphs are in rehearsal/test_planted.py.
 import dataclasses
 import functools
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import eaacd_vllm
 from eaacd_vllm.errors import UserError
 from tests.support import uneven_ranks
 from tests.support.checkpoints import HIDDEN, build_checkpoint
+from tests.support.offline import offline
 from tests.support.plugins import plugged
 from tests.support.server import serve
 
@@ -81,6 +83,20 @@ def test_a_family_without_its_scale(checkpoint, monkeypatch, model, family, scal
     monkeypatch.setitem(FAMILIES, family, dataclasses.replace(FAMILIES[family], **{scale: None}))
     with pytest.raises(UserError, match=r"'experts' failed.* error is \d.* not one that we know"):
         load(checkpoint(model), dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [("granite", "TRITON_ATTN"), ("deepseek-v3", "TRITON_MLA")]
+)
+def test_advice_on_a_gpu_fits_the_model(checkpoint, monkeypatch, name, backend):
+    from eaacd_vllm.engine.checks import CHECKS
+
+    with offline(checkpoint(name), "eaacd") as engine:
+        model = engine.llm.llm_engine.model_executor.driver_worker.model_runner.decoder.model
+        monkeypatch.setattr(model.head, "weight", SimpleNamespace(is_cuda=True))
+        advice = {check.name: check.advice(model) for check in CHECKS}
+    assert advice["shadow"] == f"Try --attention-backend {backend}."
+    assert "--moe-backend" not in advice["experts"]  # an unquantised last layer has Triton's
 
 
 def with_wrong_experts(monkeypatch, is_wrong):

@@ -26,7 +26,7 @@ def test_the_stream_helper_gives_the_final_verdict_or_none(client, bot, mode):
         bot.post(CHAT, **body, max_tokens=n, vllm_xargs={"risk": "report"}).json()["choices"][0]
         for n in (1, 8)
     )
-    assert abs(first["risk"] - final["risk"]) > 0.05
+    assert abs(first["risk"] - final["risk"]) > 10 * AGREEMENT
     xargs = {"risk": mode, "risk_threshold": (first["risk"] + final["risk"]) / 2}
     with client.chat.completions.stream(
         **body, max_tokens=8, extra_body={"vllm_xargs": xargs}

@@ -1,5 +1,7 @@
 """Each takes one fix out again, from vLLM's side, in the process that is about to start."""
 
+import functools
+
 
 def new_stream():
     """Our graphs are captured on a stream that vLLM has not seen."""
@@ -8,6 +10,7 @@ def new_stream():
 
     capture = GPUModelRunner.capture_model
 
+    @functools.wraps(capture)
     def then_forget_the_stream(runner, **options):
         size = capture(runner, **options)
         runner.cudagraph_manager.capture_stream = torch.cuda.Stream()

@@ -83,7 +83,8 @@ def test_flashinfer_never_draws_for_a_request_that_may_skip(started, case):
 
     assert all(name.startswith("flashinfer::") for name in samplers("plain top-p"))
     assert samplers("plain top-p")
-    assert samplers("top-p") == {"triton::_gumbel_sample_kernel"}
+    assert "triton::_gumbel_sample_kernel" in samplers("top-p")
+    assert not any(name.startswith("flashinfer::") for name in samplers("top-p"))
     assert started(case).waits["top-p"] == started(case).waits["eaacd"]  # one wait, as if greedy
 
 

@@ -11,6 +11,10 @@ def _like_hidden_states(hidden_states, **_):
     return torch.empty_like(hidden_states, dtype=torch.bfloat16)
 
 
+def _product(a, b, *_, out=None, out_dtype=torch.bfloat16, **__):
+    return a.new_empty(len(a), len(b), dtype=out_dtype) if out is None else out
+
+
 def _flash_attention_3(query, key, value, new_key, new_value, query_for_values, out, *_):
     if out is None:  # as latent attention calls it
         out = query.new_empty(*query.shape[:-1], value.shape[-1])
@@ -35,6 +39,7 @@ _FUNCTIONS = {
     "flashinfer.fused_moe:trtllm_bf16_routed_moe": _like_hidden_states,
     "flashinfer.fused_moe:trtllm_fp8_block_scale_moe": _like_hidden_states,
     "flashinfer.fused_moe:trtllm_fp8_block_scale_routed_moe": _like_hidden_states,
+    "flashinfer.gemm:gemm_fp8_nt_groupwise": _product,
     "flashinfer.decode:trtllm_batch_decode_with_kv_cache": lambda out, **_: out,
     "flashinfer.prefill:trtllm_batch_context_with_kv_cache": lambda out, **_: out,
 }
