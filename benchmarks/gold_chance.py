@@ -49,7 +49,7 @@ STUDIES = (
             "dola": {"decoding": "dola"},
         },
     ),
-    Study("squad2", 400, {"plain": {"decoding": "plain"}, "cad": {"decoding": "cad"}}),
+    Study("squad2", 200, {"plain": {"decoding": "plain"}, "cad": {"decoding": "cad"}}),
 )
 
 

@@ -44,8 +44,9 @@ class _Shared(OptionSet):
     )
 
 
-_REQUEST_SETS = [d.options for d in (*_OBSERVERS, *reversed(_DECLARED)) if d.options]
-_STARTUP_SETS = [d.startup for d in (*_DECLARED, *_OBSERVERS) if d.startup]
+_ALL: list[Declaration | ObserverDeclaration] = [*_DECLARED, *_OBSERVERS]
+_REQUEST_SETS = [d.options for d in reversed(_ALL) if d.options]
+_STARTUP_SETS = [d.startup for d in _ALL if d.startup]
 
 
 class Options(*_REQUEST_SETS, _Shared):  # type: ignore[misc]

@@ -71,7 +71,7 @@ class Answer:
         if replacement is not None:
             # Built anew, so that no field of the answer stays, whatever fields vLLM has.
             logprobs: Any = None if output.logprobs is None else []
-            blank = output.index, replacement, [], None, logprobs, None, reason
+            blank: Any = output.index, replacement, [], None, logprobs, None, reason
             return ObservedOutput(*blank, fields=fields, is_final=True, is_withheld=True)
         if not fields and not self.holds:
             return output

@@ -35,7 +35,8 @@ def hold(state: RequestState, still_holds: Callable[[], bool]) -> None:
         return
     setattr(state, _HELD, _Held(still_holds, []))
     if not isinstance(state.queue, _InOrder):  # the samples of `n` share one
-        state.queue.__class__ = _in_order(type(state.queue))
+        collector: type = type(state.queue)
+        state.queue.__class__ = _in_order(collector)
         state.queue.waiting = deque()
     keep_alive.start()
 

@@ -17,6 +17,7 @@ from eaacd_vllm.engine.taps import Taps
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.observers import channel
 from eaacd_vllm.observers.base import Observer
+from eaacd_vllm.options import Options
 
 
 class Source(NamedTuple):
@@ -40,10 +41,10 @@ class WatchedRows:
     def __init__(self, shown: Sequence[Shown], source: Source, taps: Taps) -> None:
         self._shown, self._source, self._taps = shown, source, taps
         self._places = [place for _, place, _ in shown]
-        self.options = [row.request.options for row, _, _ in shown]
+        self.options: Sequence[Options] = [row.request.options for row, _, _ in shown]
         self.length = max(row.position for row, _, _ in shown) + 1
         self.skipped = source.skipped
-        self.shadow_tokens = [tokens for _, _, tokens in shown]
+        self.shadow_tokens: Sequence[int] = [tokens for _, _, tokens in shown]
 
     @cached_property
     def plain(self) -> Tensor:
