@@ -8,9 +8,9 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Importing vLLM takes three times as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-# The tests that start engines of their own, or need more tools than Python's.
+# The tests that start engines of their own, run long simulations, or need more than Python.
 SLOW := tests/setups tests/deploy tests/studies tests/test_backends.py tests/test_examples.py \
-	tests/test_self_check.py
+	tests/test_self_check.py tests/evaluation/test_guarantee.py
 PYTEST := pytest --numprocesses 2 --dist loadfile --ignore tests/rehearsal
 OLDER_VLLM := 0.35.0
 OLDER_TESTS := tests/compatibility tests/serving/test_cad.py tests/serving/test_methods.py \

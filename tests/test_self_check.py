@@ -178,6 +178,7 @@ def test_a_model_that_skips_the_taps(checkpoint, monkeypatch):
 
 def test_a_layer_that_hands_its_norm_to_an_all_reduce_is_tapped(checkpoint):
     """As DeepSeek-V3.2 and GLM-5 do on NVIDIA's GPUs. Fake tensors cannot build those."""
+    from vllm.forward_context import set_forward_context
     from vllm.models.deepseek_v32.nvidia import model as theirs
 
     from eaacd_vllm.engine import taps
@@ -188,7 +189,7 @@ def test_a_layer_that_hands_its_norm_to_an_all_reduce_is_tapped(checkpoint):
     taps.tap_fused_all_reduces(object.__new__(theirs.DeepseekV32DecoderLayer))
     norm._forward_hooks.clear()  # on one rank, their function would call the norm itself
     x, residual = torch.randn(2, 3, HIDDEN)
-    with torch.inference_mode():
+    with torch.inference_mode(), set_forward_context(None, model.config):
         theirs.fused_allreduce_rms_norm(x.clone(), residual.clone(), norm)
     torch.testing.assert_close(model.taps.streams[taps.FINAL][:3], x + residual)
 
