@@ -69,11 +69,11 @@ VARIANTS = {
     "plain beside default": Variant(PLAIN, beside={}),
     "plain beside no skip": Variant(PLAIN, beside={"eaacd_skip": "off"}),
 }
-_LOADS = ("", ", 8 requests", ", 32 requests")
+_LOADS = {"": 1, ", 8 requests": 8, ", 32 requests": 32}
 VARIANTS |= {
-    f"{method}{load}, sampled": VARIANTS[method + load]._replace(temperature=0.7)
-    for method in ("plain", "default")
-    for load in _LOADS
+    f"{method}{load}, sampled": Variant(xargs, requests=requests, temperature=0.7)
+    for method, xargs in (("plain", PLAIN), ("default", {}))
+    for load, requests in _LOADS.items()
 }
 SUITES = {
     "skip": Suite(
@@ -91,7 +91,7 @@ SUITES = {
         tokens=24,
         ratios=[
             (f"default{load}{how}", f"plain{load}{how}", None)
-            for load in _LOADS[1:]
+            for load in [*_LOADS][1:]
             for how in ("", ", sampled")
         ],
     ),
