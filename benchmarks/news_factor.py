@@ -41,7 +41,7 @@ def main() -> None:
     display.show_task(result)
     print(verdict([result]))
     right = {
-        method.label: "".join(str(int(item.correct[result.metric])) for item in method.items)
+        method.method: "".join(str(int(item.correct[result.metric])) for item in method.items)
         for method in result.methods
     }
     save(args.output / "news_factor.json", model=client.info.model, items=result.n, right=right)
