@@ -1,6 +1,7 @@
 """Compiles a recorded launch for a card, and reads what the binary needs from it."""
 
 import importlib
+import os
 import re
 import subprocess
 import tempfile
@@ -59,6 +60,7 @@ def compile_for(card):
 
 
 def needs(launch, card):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # else vLLM, finding no GPU, jits none of its helpers
     compile_for(card)
     source = getattr(importlib.import_module(launch.module), launch.name)
     kernel = source.warmup(*launch.args, grid=(1,), **launch.kwargs)
