@@ -60,7 +60,8 @@ def compile_for(card):
 
 
 def needs(launch, card):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # else vLLM, finding no GPU, jits none of its helpers
+    # Else vLLM, finding no GPU, would not jit the helpers that our noise kernel calls.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", EAACD_CPU_PLATFORM="0")
     compile_for(card)
     source = getattr(importlib.import_module(launch.module), launch.name)
     kernel = source.warmup(*launch.args, grid=(1,), **launch.kwargs)
