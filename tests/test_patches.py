@@ -7,12 +7,13 @@ import torch
 
 import eaacd_vllm
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.upstream import patching, releases
+from eaacd_vllm.upstream import patching
 from eaacd_vllm.upstream.patches import PATCHES
 from tests.support.offline import offline
 
 NAMED = [name for name, entry in PATCHES.items() if ":" in entry.targets[0]]
-PICKY = [name for name in NAMED if PATCHES[name].parameters != "..." and releases.needs(name)]
+PICKY = [name for name in NAMED if PATCHES[name].parameters != "..."]
+PICKY.remove("truncate_in_pytorch")  # its target exists only in vLLM 0.35, with Triton
 
 RUNNER = "worker.cpu.standalone_model_runner.StandaloneCPUModelRunner"
 if torch.cuda.is_available():

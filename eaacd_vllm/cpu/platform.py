@@ -88,11 +88,13 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         """Each worker calls this before it loads the model."""
+        from vllm.triton_utils import HAS_TRITON
+
         from eaacd_vllm.cpu.moe_ops import honour_expert_map
 
         patch(honour_expert_map)
         patch(multiply_in_pytorch)
-        if releases.needs(truncate_in_pytorch.__name__):
+        if HAS_TRITON and releases.needs(truncate_in_pytorch.__name__):
             patch(truncate_in_pytorch)
 
 
