@@ -10,6 +10,7 @@ memory of two servers.
 import argparse
 import contextlib
 import json
+import math
 import random
 import tempfile
 import time
@@ -168,7 +169,7 @@ def ask(server: Server, variant: Variant, prompts: list[list[int]], tokens: int)
     }
 
 
-def measure(model: str, suite: Suite) -> Iterator[tuple[str, dict[str, Any]]]:
+def measure(model: str, suite: Suite, deadline: float) -> Iterator[tuple[str, dict[str, Any]]]:
     names = sorted({name for *pair, _ in suite.ratios for name in pair})
     flags = (
         *("--max-model-len", 256 + 2 * suite.tokens, "--kv-cache-memory-bytes", 2**29),
@@ -196,6 +197,8 @@ def measure(model: str, suite: Suite) -> Iterator[tuple[str, dict[str, Any]]]:
         for round_ in range(suite.rounds):
             for name in random.Random(round_).sample(names, len(names)):
                 yield name, run(name, round_, suite.tokens)
+            if time.monotonic() > deadline:
+                return
 
 
 def summary(rounds: dict[str, list[dict[str, Any]]], suite: Suite) -> Iterator[dict[str, Any]]:
@@ -233,6 +236,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--tokens", type=int, help="the most in an answer")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="start no round after this")
     args = parser.parse_args()
     usual = SUITES[args.suite]
     suite = Suite(args.rounds or usual.rounds, args.tokens or usual.tokens, usual.ratios)
@@ -240,7 +244,7 @@ def main() -> None:
         parser.error("--rounds must be 1 or more, and --tokens 8 or more")
 
     rounds: dict[str, list[dict[str, Any]]] = {}
-    for name, entry in measure(locate(args.model), suite):
+    for name, entry in measure(locate(args.model), suite, time.monotonic() + 60 * args.minutes):
         rounds.setdefault(name, []).append(entry)
         print(json.dumps({"variant": name, **entry}), flush=True)
     rows = list(summary(rounds, suite))
