@@ -86,7 +86,7 @@ SUITES = {
             ("no skip", "plain", 2.15),
         ],
     ),
-    "sampled": Suite(rounds=48, tokens=48, ratios=[("default, sampled", "plain, sampled", 1.6)]),
+    "sampled": Suite(rounds=96, tokens=48, ratios=[("default, sampled", "plain, sampled", 1.6)]),
     "concurrency": Suite(
         rounds=3,
         tokens=24,
@@ -132,13 +132,15 @@ def neighbour(
     server.wait_for(lambda: not server.metric("vllm:num_requests_running"))
 
 
-def ask(server: Server, variant: Variant, prompts: list[list[int]], tokens: int) -> dict[str, Any]:
+def ask(
+    server: Server, variant: Variant, prompts: list[list[int]], tokens: int, seed: int
+) -> dict[str, Any]:
     """Times the first request's tokens, over the steps in which every request was decoding."""
     body = {
         "prompt": prompts,
         "max_tokens": tokens,
         "temperature": variant.temperature,
-        "seed": 0,
+        "seed": seed,
         "cache_salt": str(variant),  # else a prompt would be cached for whichever comes second
         "ignore_eos": len(prompts) > 1,  # keeps a batch whole; a lone answer stays real text
         "vllm_xargs": variant.xargs,
@@ -190,7 +192,7 @@ def measure(model: str, suite: Suite, deadline: float) -> Iterator[tuple[str, di
         def run(name: str, first: int, tokens: int) -> dict[str, Any]:
             variant = VARIANTS[name]
             own = [prompts[(first + i) % len(prompts)] for i in range(variant.requests)]
-            return ask(servers[variant.server], variant, own, tokens)
+            return ask(servers[variant.server], variant, own, tokens, seed=first + 1)
 
         for name in names:
             run(name, -1, 4)  # warms up
