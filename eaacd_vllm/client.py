@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -18,6 +19,7 @@ Json = dict[str, Any]
 _RETRIES = Retry(
     3, allowed_methods=None, status_forcelist=(502, 503), backoff_factor=0.2, raise_on_status=False
 )
+_TOO_LONG = re.compile("maximum (context|model) length|max_model_len")
 
 
 def add_server_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +47,11 @@ class ServerError(UserError):
         super().__init__(message)
         self.status = status
 
+    @property
+    def is_too_long(self) -> bool:
+        """Whether vLLM refused the prompt for its length."""
+        return self.status == requests.codes.bad_request and bool(_TOO_LONG.search(str(self)))
+
 
 @dataclass(frozen=True)
 class ServerInfo:
@@ -56,6 +63,7 @@ class ServerInfo:
     dtype: str | None = None  # likewise
     fingerprint: str | None = None  # of the checkpoint's weights
     risk_layers: tuple[int, ...] = ()  # whose hidden states the explain route gives
+    observers: tuple[str, ...] = ()  # on offer, such as grounding
 
 
 class Setup(NamedTuple):
@@ -108,6 +116,7 @@ class Client:
             dtype=offer.get("dtype"),
             fingerprint=offer.get("fingerprint"),
             risk_layers=tuple(offer.get("risk_layers") or ()),
+            observers=tuple(offer.get("observers") or ()),
         )
 
     @cached_property
@@ -132,10 +141,22 @@ class Client:
         return self._post("/tokenize", messages=messages)["tokens"]
 
     def complete(self, **body: Any) -> Json:
-        if self.info.defaults.get("risk", "off") != "off":
-            # Its risk model suits one method, and a declined answer cannot be graded.
-            body["vllm_xargs"] = {"risk": "off"} | body.get("vllm_xargs", {})
-        return self._post("/v1/completions", **body)
+        return self._post("/v1/completions", **self._unobserved(body))
+
+    def chat(self, **body: Any) -> Json:
+        """Decoded plainly, unless its `vllm_xargs` say otherwise."""
+        body["vllm_xargs"] = {"decoding": "plain"} | body.get("vllm_xargs", {})
+        return self._post("/v1/chat/completions", **self._unobserved(body))
+
+    def ground(self, **body: Any) -> list[Json]:
+        """The sentences of the last of its `messages`."""
+        return self._post("/v1/decoding/ground", **body)["sentences"]
+
+    def _unobserved(self, body: Json) -> Json:
+        """A server's risk model suits one method, and a withheld answer cannot be graded."""
+        defaults = self.info.defaults
+        off = {key: "off" for key in ("risk", "grounding") if defaults.get(key, "off") != "off"}
+        return body | {"vllm_xargs": off | body.get("vllm_xargs", {})} if off else body
 
     def explain(self, **body: Any) -> Json:
         """A completion, from `prompt` or `messages`, whose choices each carry a `trace`."""

@@ -4,7 +4,7 @@ Another package adds a method by naming its `Declaration` in the entry point gro
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import Annotated, Any, Literal
@@ -200,12 +200,17 @@ BUILT_IN = (
 )
 
 
+def installed(built_in: Iterable[Any], group: str, kind: str) -> dict[str, Any]:
+    """By name: our declarations, and those that other packages list in this entry point group."""
+    found = {declared.name: declared for declared in built_in}
+    for entry in entry_points(group=group):
+        declared = entry.load()
+        if found.setdefault(declared.name, declared) is not declared:
+            raise UserError(f"{entry.value} declares {declared.name}, which is already {kind}.")
+    return found
+
+
 @functools.cache
 def declarations() -> dict[str, Declaration]:
     """Every installed method, by name."""
-    found = {declared.name: declared for declared in BUILT_IN}
-    for entry in entry_points(group=ENTRY_POINTS):
-        declared = entry.load()
-        if found.setdefault(declared.name, declared) is not declared:
-            raise UserError(f"{entry.value} declares {declared.name}, which is already a method.")
-    return found
+    return installed(BUILT_IN, ENTRY_POINTS, "a method")

@@ -52,6 +52,9 @@ class Admitted(BaseModel):
     marked: list[Span] = []  # the prompt tokens of every passage, wherever they occur
     passages: list[Passage] = []  # only if an observer reads them
     reads_cached_context: bool = False  # `score_from` let the prefix cache supply some rows
+    structured: bool = False  # a grammar shapes its content
+    lacks_passage: bool = False  # so an observer that the server runs by default is off
+    read_back: Span | None = None  # prompt tokens to observe, in place of generated ones
 
     def attach(self, params: Any) -> None:
         """To vLLM's `SamplingParams`."""
@@ -65,3 +68,9 @@ class Admitted(BaseModel):
         """None for vLLM's own warm-up requests."""
         entry = (params.extra_args or {}).get(_REQUEST_KEY) if params else None
         return cls.model_validate(entry) if isinstance(entry, dict) else None
+
+    @staticmethod
+    def observers_of(params: Any) -> list[str]:
+        """`observers`, without the cost of validating the rest."""
+        entry = (params.extra_args or {}).get(_REQUEST_KEY) if params else None
+        return entry["observers"] if isinstance(entry, dict) else []

@@ -9,7 +9,12 @@ _LABELS = ("model_name", "method")
 _COUNTERS = {
     "requests": "Requests, counting each prompt.",
     "requests_without_passage": "Requests decoded plainly, since this default needs a passage.",
+    "unjudged_requests": "Requests with no passage, whose sentences were therefore not judged.",
     "declined": "Answers withheld for their risk.",
+    "judged_sentences": "Generated sentences that were checked against the passages.",
+    "flagged_sentences": "Judged sentences that the passages do not seem to support.",
+    "withheld_sentences": "Flagged sentences that were dropped from the answer.",
+    "unsupported_answers": "Answers that were declined, since all their sentences were withheld.",
     "outside_fit": "Answers unlike those that the risk model was fitted on.",
     "tokens": "Generated tokens.",
     "skipped_tokens": "Generated tokens that took the plain logits, with no contrast computed.",

@@ -7,12 +7,13 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.fitted import Probe, load_fitted, logistic
 from eaacd_vllm.options import Options
 
 Trace = list[dict[str, Any]]
@@ -156,15 +157,6 @@ class Term(BaseModel):
     weight: float
 
 
-class Probe(BaseModel):
-    """A token's score is `weights` times the RMS-normed residual after `layer` decoder layers."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    layer: int = Field(ge=0)
-    weights: list[Annotated[float, Field(ge=-1e6, le=1e6)]] = Field(min_length=1)  # fit float32
-
-
 class RiskModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -191,17 +183,7 @@ class RiskModel(BaseModel):
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        try:
-            return cls.model_validate_json(Path(path).read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise UserError(f"Cannot read the risk model {path}: {error.strerror}.") from None
-        except UnicodeDecodeError:
-            cause = "it is not UTF-8 text"
-        except ValidationError as error:
-            # A wrong version explains every other complaint, so it goes first.
-            first = min(error.errors(), key=lambda e: e["loc"] != ("version",))
-            cause = ": ".join([*map(str, first["loc"]), first["msg"]])
-        raise UserError(f"{path} is not a risk model from `eaacd tune --risk` ({cause}).")
+        return load_fitted(cls, path, "risk")
 
     def check_model(self, name: str, fingerprint: str | None) -> None:
         """Raise `UserError` unless this is the checkpoint that it was fitted on."""
@@ -261,7 +243,7 @@ class RiskModel(BaseModel):
         )
         if math.isnan(log_odds):
             return 1.0
-        return 0.5 * (1 + math.tanh(log_odds / 2))  # the logistic function, free of overflow
+        return logistic(log_odds)
 
     def abstains(self, risk: float, threshold: float | None = None) -> bool:
         return risk >= (self.threshold if threshold is None else threshold)

@@ -10,10 +10,11 @@ from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
-from eaacd_vllm.api import passages
+from eaacd_vllm.api import parsers, passages
+from eaacd_vllm.api.spelling import TokenBytes
 from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.messages import Admitted
+from eaacd_vllm.messages import Admitted, Span
 from eaacd_vllm.methods import offered_methods
 from eaacd_vllm.models import checkpoint_name, model_shape, needs
 from eaacd_vllm.models.observers import offered_observers
@@ -21,6 +22,7 @@ from eaacd_vllm.observers.base import Asked, Observer
 from eaacd_vllm.options import MARKS, METHOD_NAMES, Options, ServerOptions
 
 EXPLAIN_KEY = "eaacd_trace"
+DOCUMENTS_KEY = "eaacd_documents"
 Xargs = Mapping[str, Any] | None
 
 
@@ -45,17 +47,8 @@ def scores_prompt(params: SamplingParams) -> bool:
     return params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
 
 
-def as_asked(admitted: Admitted, params: SamplingParams, prompt: Sequence[int]) -> Asked:
-    return Asked(
-        admitted.options,
-        prompt,
-        params.temperature,
-        truncates=params.top_k > 0 or params.top_p < 1 or params.min_p > 0,
-        only_scores=scores_prompt(params) and params.max_tokens == 1,  # also echo's max_tokens=0
-        explained=admitted.explained,
-        marked=admitted.marked,
-        passages=admitted.passages,
-    )
+class Documents(list[Mapping[str, str]]):
+    """A chat request's `documents`. No client can send this type, so none can use its key."""
 
 
 class Admission:
@@ -69,6 +62,9 @@ class Admission:
         self.observers = offered_observers(config, server)
         for observer in self.observers.values():
             observer.check_server()
+        readers = [name for name in server.switches if self.observers[name].reads_text]
+        if readers and self.model_config.skip_tokenizer_init:
+            raise UserError(f"{readers[0]} reads an answer's text; remove --skip-tokenizer-init.")
         self._check(Asked(server.for_request(None), prompt=()))
         # Only the explain route knows one of these; from anyone else its key is a misspelling.
         self.explain_tickets: set[str] = set()
@@ -81,21 +77,52 @@ class Admission:
         ticket = xargs.get(EXPLAIN_KEY)
         if explained := isinstance(ticket, str) and ticket in self.explain_tickets:
             del xargs[EXPLAIN_KEY]
-        options, found = self._with_passages(xargs, prompt, explained)
-        if explained:
-            options = options.model_copy(update=options.declaration.traced)
-        observers = self._wanting(options, explained)
-        admitted = Admitted(
-            options=options.model_copy(update=dict.fromkeys(MARKS)),
-            observers=[observer.name for observer in observers],
-            explained=explained,
-            marked=found.marked,
-            passages=found.passages if any(o.reads_passages for o in observers) else [],
-        )
-        self._check(as_asked(admitted, params, prompt))
-        if options.declaration.shadow_of(options) == "reencode":
+        has_documents = isinstance(xargs.get(DOCUMENTS_KEY), Documents)
+        documents = xargs.pop(DOCUMENTS_KEY) if has_documents else ()
+        admitted = self._with_passages(xargs, documents, prompt, explained)
+        parser = parsers.current()
+        for_tools = parser is not None and parser.grammar_is_for_tools
+        admitted.structured = params.structured_outputs is not None and not for_tools
+        self._check(self.as_asked(admitted, params, prompt))
+        if (options := admitted.options).declaration.shadow_of(options) == "reencode":
             self._check_reencode(options, params, len(prompt), sender)
         return admitted
+
+    def admit_read_back(
+        self,
+        observer: str,
+        xargs: Mapping[str, Any],
+        documents: Sequence[Mapping[str, str]],
+        prompt: Sequence[int],
+        message: Span,
+    ) -> tuple[Admitted, Asked]:
+        """Only `observer` reads the `message`, whose hidden states no method would change."""
+        self.server.for_request(xargs)
+        others = dict.fromkeys({*self.server.switches} - {observer}, "off")
+        plain = {**xargs, **others, "decoding": PLAIN, "plausibility": 0}
+        admitted = self._with_passages(plain, documents, prompt[: message[0]], explained=False)
+        admitted.observers, admitted.read_back = [observer], message
+        asked = self.as_asked(admitted, SamplingParams(), prompt[: message[0]])
+        self.observers[observer].check(asked)
+        return admitted, asked
+
+    def as_asked(self, admitted: Admitted, params: SamplingParams, prompt: Sequence[int]) -> Asked:
+        def prompt_text() -> str:
+            return b"".join(TokenBytes(self.tokenizer).pieces(prompt)).decode(errors="replace")
+
+        return Asked(
+            admitted.options,
+            prompt,
+            params.temperature,
+            truncates=params.top_k > 0 or params.top_p < 1 or params.min_p > 0,
+            only_scores=scores_prompt(params) and params.max_tokens == 1,  # or echo's max_tokens=0
+            explained=admitted.explained,
+            marked=admitted.marked,
+            passages=admitted.passages,
+            structured=admitted.structured,
+            read_back=len(range(*admitted.read_back or (0, 0))),
+            prompt_text=prompt_text,
+        )
 
     def check_beam_search(self, xargs: Xargs) -> None:
         options = self.server.for_request(xargs)
@@ -115,28 +142,61 @@ class Admission:
         return [each for each in self.observers.values() if each.wants(options, explained)]
 
     def _with_passages(
-        self, xargs: Mapping[str, Any], prompt: Sequence[int], explained: bool
-    ) -> tuple[Options, passages.Found]:
-        """The options that this prompt is decoded with, and its passages if anything reads them."""
-        options, found = self.server.for_request(xargs), passages.Found([], [])
-        needed = options.declaration.passage
-        if not (needed or any(o.reads_passages for o in self._wanting(options, explained))):
-            return options, found
+        self,
+        xargs: Mapping[str, Any],
+        documents: Sequence[Mapping[str, str]],
+        prompt: Sequence[int],
+        explained: bool,
+    ) -> Admitted:
+        """What needs a passage and has none is refused, or left out if it is only a default."""
+        options = self.server.for_request(xargs)
+        found = self._find_passages(options, "passage_tag" in xargs, documents, prompt, explained)
+        wanting = self._wanting(options, explained)
+        fallbacks = {each.name: "off" for each in wanting if each.needs_passage}
+        lacks_passage = bool(fallbacks) and not found.marked
+        fallbacks |= {"decoding": PLAIN} if options.declaration.passage else {}
+        if fallbacks and not found.marked:
+            for key in sorted(fallbacks.keys() & xargs.keys()):
+                tag = options.passage_tag
+                cause = f"the prompt has no <{tag}>" if tag else f"set one of {', '.join(MARKS)}"
+                if documents:
+                    cause = f"the chat template prints none of the documents, and {cause}"
+                raise UserError(
+                    f"{key}={xargs[key]} needs a passage, and nothing is marked: {cause}."
+                )
+            options = self.server.for_request({**xargs, **fallbacks})
+            wanting = self._wanting(options, explained)
+        overrides = dict.fromkeys(MARKS) | dict(options.declaration.traced if explained else {})
+        return Admitted(
+            options=options.model_copy(update=overrides),
+            observers=[observer.name for observer in wanting],
+            explained=explained,
+            marked=found.marked,
+            passages=found.passages if any(o.reads_passages for o in wanting) else [],
+            lacks_passage=lacks_passage,
+        )
+
+    def _find_passages(
+        self,
+        options: Options,
+        own_tag: bool,
+        documents: Sequence[Mapping[str, str]],
+        prompt: Sequence[int],
+        explained: bool,
+    ) -> passages.Found:
+        wanting, found = self._wanting(options, explained), passages.Found([], [])
+        needed = options.declaration.passage or any(each.needs_passage for each in wanting)
+        if not (needed or any(each.reads_passages for each in wanting)):
+            return found
         text, tag, spans = (getattr(options, key) for key in MARKS)
-        own_tag = "passage_tag" in xargs
         try:
             found = passages.find(prompt, self.tokenizer, text, tag, spans, must_close=own_tag)
+            if documents and not found.marked:
+                found = passages.find_documents(prompt, self.tokenizer, documents)
         except UserError:
             if needed or not explained:  # a trace only shows them, and does without
                 raise
-        if found.marked or not needed:
-            return options, found
-        if "decoding" in xargs:
-            cause = f"the prompt has no <{tag}>" if tag else f"set one of {', '.join(MARKS)}"
-            raise UserError(
-                f"decoding={options.decoding} needs a passage, and nothing is marked: {cause}."
-            )
-        return self.server.for_request({**xargs, "decoding": PLAIN}), found
+        return found
 
     def _check(self, asked: Asked) -> None:
         self.methods[asked.options.decoding].check(asked.options)

@@ -3,23 +3,29 @@
 This is beneath every route, so one that knows nothing of observers cannot leak a declined answer.
 """
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 
-from eaacd_vllm.api import holding, tool_calls
-from eaacd_vllm.api.admission import as_asked
+from eaacd_vllm.api import holding, parsers
+from eaacd_vllm.api.admission import Admission
+from eaacd_vllm.api.content import Content, Spelled
+from eaacd_vllm.api.editing import Editor
 from eaacd_vllm.messages import Admitted
 from eaacd_vllm.observers import channel
-from eaacd_vllm.observers.base import Asked, Ending, Observer
+from eaacd_vllm.observers.base import Ending
 from eaacd_vllm.upstream.patching import check, patch
 
 DECLINED = "content_filter"
 _INTERRUPTED = ("abort", "error")
-_OBSERVERS, _ANSWER = "eaacd_observers", "eaacd_answer"  # our attributes on vLLM's objects
+_ADMISSION, _ANSWER = "eaacd_admission", "eaacd_answer"  # our attributes on vLLM's objects
 
 
 @dataclass(repr=False)
@@ -38,10 +44,19 @@ class ObservedOutput(CompletionOutput):
 
 
 class Answer:
-    def __init__(self, observers: list[Observer], asked: Asked) -> None:
+    def __init__(self, admission: Admission, admitted: Admitted, request: Any) -> None:
+        """`request` is vLLM's `EngineCoreRequest`."""
+        asked = admission.as_asked(admitted, request.sampling_params, request.prompt_token_ids)
+        observers = [admission.observers[name] for name in admitted.observers]
         self._readers = {observer.name: observer.reader(asked) for observer in observers}
         self._senders = [o.name for o in observers if o.has_numbers(asked.options)]
-        self._only_calls_tools = tool_calls.current_test()
+        self._text_readers = [self._readers[o.name] for o in observers if o.reads_text]
+        self._parser = parsers.current()
+        self._content, self.editor = None, None
+        if self._text_readers:
+            self._content = Content(admission.tokenizer, request, self._parser)
+            if editing := [reader for reader in self._text_readers if reader.edits]:
+                self.editor = Editor(self._content, editing)
 
     @property
     def holds(self) -> bool:
@@ -56,29 +71,67 @@ class Answer:
             step.prompt_token_id_logprobs = scores
         for name, reader in self._readers.items() if tokens else ():
             reader.add(tokens, numbers.get(name))
+        if self._content is not None:
+            ends, at_stop = step.finish_reason is not None, step.finish_reason == FinishReason.STOP
+            self._add_text(self._content.read(tokens, ends, at_stop))
 
     def observed(self, output: CompletionOutput, state: RequestState) -> CompletionOutput:
         replacement, reason = None, DECLINED
         if output.finish_reason in _INTERRUPTED:  # nothing has judged half an answer
-            replacement, reason = "" if self.holds else None, output.finish_reason
+            replacement, reason = "" if self.holds or self.editor else None, output.finish_reason
         elif output.finished():
-            said = state.detokenizer  # which has no text if the request asked for none
-            text = getattr(said, "output_text", "")
-            ending = Ending(lambda: self._only_calls_tools(text, said.output_token_ids))
-            verdicts = [reader.finish(ending) for reader in self._readers.values()]
-            replacement = next((verdict for verdict in verdicts if verdict is not None), None)
+            replacement = self._finish(state.detokenizer)
+        for reader in self._readers.values() if replacement is not None else ():
+            reader.withdraw()
         fields = {k: v for reader in self._readers.values() for k, v in reader.fields().items()}
         if replacement is not None:
             # Built anew, so that no field of the answer stays, whatever fields vLLM has.
             logprobs: Any = None if output.logprobs is None else []
             blank: Any = output.index, replacement, [], None, logprobs, None, reason
             return ObservedOutput(*blank, fields=fields, is_final=True, is_withheld=True)
-        if not fields and not self.holds:
+        if self.editor and state.output_kind != RequestOutputKind.DELTA:
+            output, _ = self.editor.take(output, has_ended=True)
+        if not (fields or self.holds or self.editor):
             return output
         return ObservedOutput(**vars(output), fields=fields, is_final=output.finished())
 
+    def _add_text(self, spelled: Iterable[Spelled]) -> None:
+        for tokens, text in spelled:
+            for reader in self._text_readers:
+                reader.add_text(tokens, text)
+
+    def _finish(self, said: Any) -> str | None:
+        """The text that replaces the answer, if any. `said` is its detokenizer."""
+        if self._content is not None:
+            self._add_text(self._content.finish())
+        text, parser = getattr(said, "output_text", ""), self._parser  # a request may want none
+        ending = Ending(
+            lambda: parser is not None and parser.only_calls_tools(text, said.output_token_ids),
+            calls_tools=self._content is not None and self._content.calls_tools,
+        )
+        verdicts = [reader.finish(ending) for reader in self._readers.values()]
+        return next((verdict for verdict in verdicts if verdict is not None), None)
+
+
+class _ReadBack:
+    """Stands for the `Answer` to a message that is only read. Its route needs just the numbers."""
+
+    holds, editor, numbers = False, None, None
+
+    def read(self, step: Any) -> None:
+        if step.prompt_token_id_logprobs is not None:
+            (self.numbers,), _ = channel.unpack(step.prompt_token_id_logprobs, 1)
+            step.prompt_token_id_logprobs = None
+
+    def observed(self, output: CompletionOutput, state: RequestState) -> CompletionOutput:
+        return ObservedOutput(**vars(output), fields={"numbers": self.numbers})
+
+
+_prepared: ContextVar[Answer | None] = ContextVar("eaacd_prepared_answer", default=None)
+
 
 def patch_outputs() -> None:
+    patch(prepare_answer)
     patch(start_answer)
     check("read_observers_numbers")
     patch(add_observers_fields)
@@ -86,21 +139,39 @@ def patch_outputs() -> None:
     holding.patch_holding()
 
 
-def read_with(processor: OutputProcessor, observers: Mapping[str, Observer]) -> None:
-    setattr(processor, _OBSERVERS, observers)
+def read_with(processor: OutputProcessor, admission: Admission) -> None:
+    setattr(processor, _ADMISSION, admission)
+
+
+async def prepare_answer(add: Any, self: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+    """A reader of text may index long passages. In the event loop, that would stall streams."""
+    admission, answer = getattr(self.output_processor, _ADMISSION, None), None
+    names = Admitted.observers_of(request.sampling_params)
+    if admission and any(admission.observers[name].reads_text for name in names):
+        answer = await asyncio.to_thread(_new_answer, admission, request)
+    token = _prepared.set(answer)
+    try:
+        await add(self, request, *args, **kwargs)
+    finally:
+        _prepared.reset(token)
+
+
+def _new_answer(admission: Admission, request: Any) -> Any:
+    admitted = Admitted.of(request.sampling_params)
+    assert admitted is not None
+    return _ReadBack() if admitted.read_back else Answer(admission, admitted, request)
 
 
 def start_answer(add: Any, self: OutputProcessor, request: Any, *args: Any, **kwargs: Any) -> None:
     is_new = not self.has_request(request.request_id)  # else its prompt is streaming in
     add(self, request, *args, **kwargs)
-    if not (is_new and (admitted := Admitted.of(request.sampling_params))):
+    if not (is_new and Admitted.observers_of(request.sampling_params)):
         return
-    observers = [getattr(self, _OBSERVERS)[name] for name in admitted.observers]
-    asked = as_asked(admitted, request.sampling_params, request.prompt_token_ids)
-    answer, state = Answer(observers, asked), self.request_states[request.request_id]
+    answer = _prepared.get() or _new_answer(getattr(self, _ADMISSION), request)
+    state = self.request_states[request.request_id]
     vars(state).update({_ANSWER: answer, "logprobs_processor": _Reading(state, answer)})
-    if answer.holds:
-        holding.hold(state, lambda: answer.holds)
+    if answer.holds or answer.editor:
+        holding.hold(state, lambda: answer.holds, answer.editor)
 
 
 class _Reading:

@@ -43,7 +43,7 @@ async def explain(body: dict[str, Any], request: Request, admission: Admission) 
 
 
 def _drop_the_answer(choice: dict[str, Any]) -> None:
-    empty = {"trace": [], "hidden_means": {}, "risk": 1.0, "abstain": True}
+    empty = {"trace": [], "hidden_means": {}, "risk": 1.0, "abstain": True, "sentences": []}
     choice |= {name: value for name, value in empty.items() if name in choice}
 
 
@@ -54,6 +54,7 @@ def _parse(body: dict[str, Any], chat: bool) -> Any:
             raise BadRequest(f"{key} must be false on the explain route.", parameter=key)
     if chat and not completion.include_reasoning:  # vLLM would withhold the token ids
         raise BadRequest("include_reasoning must be true: a trace shows every token.")
-    if (completion.vllm_xargs or {}).get("risk") == "decline":
-        raise BadRequest("risk must be off or report here: a trace shows every token.")
+    for key, holding in (("risk", "decline"), ("grounding", "withhold")):
+        if (completion.vllm_xargs or {}).get(key) == holding:
+            raise BadRequest(f"{key} must be off or report here: a trace shows every token.")
     return completion

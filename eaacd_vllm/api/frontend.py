@@ -11,7 +11,7 @@ from vllm.v1.engine.logprobs import LogprobsProcessor
 
 from eaacd_vllm import metrics
 from eaacd_vllm.api import answers
-from eaacd_vllm.api.admission import Admission, as_bad_request, refuse_our_methods
+from eaacd_vllm.api.admission import DOCUMENTS_KEY, Admission, as_bad_request, refuse_our_methods
 from eaacd_vllm.api.passages import Truncated
 from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.messages import Admitted, server_options
@@ -68,7 +68,7 @@ def stock_options(switches: Sequence[str]) -> dict[str, str]:
 def set_up_answers(init: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     init(self, *args, **kwargs)
     if admission := admission_of(self.input_processor):
-        answers.read_with(self.output_processor, admission.observers)
+        answers.read_with(self.output_processor, admission)
         metrics.start_at_zero(self.model_config.served_model_name, admission.server.methods)
 
 
@@ -102,10 +102,15 @@ def admit_request(
         params.prompt_logprob_start = max(0, min(options.score_from, len(tokens) - 1) - 1)
         params.skip_reading_prefix_cache = False
         admitted.reads_cached_context = True
+    params.extra_args = {k: v for k, v in (params.extra_args or {}).items() if k != DOCUMENTS_KEY}
     admitted.attach(params)
+    if admitted.read_back:
+        return request
     request.cache_salt = admission.cache_salt(options, request.cache_salt)
     name = self.model_config.served_model_name
     metrics.counter("requests", name, options.decoding).inc()
+    if admitted.lacks_passage:
+        metrics.counter("unjudged_requests", name, options.decoding).inc()
     meant = (params.extra_args or {}).get("decoding", admission.server.defaults.decoding)
     if meant != options.decoding:
         metrics.counter("requests_without_passage", name, meant).inc()

@@ -5,8 +5,8 @@ from typing import Any
 
 from vllm.sampling_params import BeamSearchParams, SamplingParams
 
-from eaacd_vllm.api import replies, tool_calls
-from eaacd_vllm.api.admission import as_asked, as_bad_request
+from eaacd_vllm.api import parsers, replies
+from eaacd_vllm.api.admission import DOCUMENTS_KEY, Documents, as_bad_request
 from eaacd_vllm.api.bodies import check_bodies, refuse_dropped_options
 from eaacd_vllm.api.frontend import ADMITTED, BEAM_XARGS, admission_of, admit, stock_options
 from eaacd_vllm.api.routes import attach_routes
@@ -25,7 +25,8 @@ def patch_routes(decodes: bool) -> None:
     if decodes:
         patch(refuse_stray_options)
         patch(score_labels_plainly)
-        patch(tool_calls.offer_tool_parser)
+        patch(parsers.lend_parser)
+        patch(pass_documents_on)
         replies.patch_replies()
 
 
@@ -61,7 +62,7 @@ def admit_response_before_streaming(generate: Any, self: Any, **kwargs: Any) -> 
     if self.use_harmony and admitted and admission:
         # Its reply is built from tokens, and a declined one has none.
         for name in admitted.observers:
-            if admission.observers[name].reader(as_asked(admitted, params, ())).holds:
+            if admission.observers[name].may_hold(admission.as_asked(admitted, params, ())):
                 mode = getattr(admitted.options, name)
                 with as_bad_request():
                     raise UserError(f"For this model, {name}={mode} needs /v1/chat/completions.")
@@ -85,6 +86,13 @@ def refuse_stray_options(convert: Any, self: Any, *args: Any, **kwargs: Any) -> 
     with as_bad_request():
         refuse_dropped_options(self.model_extra or {}, "This request")
     return convert(self, *args, **kwargs)
+
+
+def pass_documents_on(convert: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    params = convert(self, *args, **kwargs)
+    if self.documents:
+        params.extra_args = {**(params.extra_args or {}), DOCUMENTS_KEY: Documents(self.documents)}
+    return params
 
 
 def attach_our_routes(attach: Any, app: Any, *args: Any, **kwargs: Any) -> None:

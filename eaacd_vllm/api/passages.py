@@ -8,7 +8,7 @@ import html
 import re
 import reprlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ MAX_ATTRIBUTES = 4096  # bytes, in one tag
 # Some JSON writers escape <, > and /.
 _TAG = rb"(?:<|\\u003[cC])(\\?/)?%b((?:\s|\\[nt])(?:(?!\\u003[cCeE])[^<>]){0,%d})?(?:>|\\u003[eE])"
 _ATTRIBUTE = re.compile(r"""([\w:.-]++)\s*+=\s*+(?:"([^"]*)"|'([^']*)'|([^\s"']+))|[\w:.-]++""")
+_DOCUMENT_TEXT = ("text", "content", "contents")
 _CUT = "truncate_prompt_tokens may have cut this prompt, so"
 
 
@@ -63,12 +64,7 @@ def find(
             "use passage_tokens."
         )
     spelling = TokenBytes(tokenizer)
-    pieces = spelling.pieces(tokens)
-    text, ends = b"".join(pieces), list(accumulate(map(len, pieces)))
-
-    def in_tokens(span: Span) -> Span:
-        return bisect_right(ends, span[0]), bisect_left(ends, span[1]) + 1
-
+    text, in_tokens = _spelled(tokens, spelling)
     if passage is None:
         tagged = _tagged(str(tag), text, spelling, must_close, isinstance(tokens, Truncated))
         passages = [
@@ -84,6 +80,40 @@ def find(
         if one in firsts
     ]
     return Found(_merged(map(in_tokens, covered)), passages)
+
+
+def find_documents(
+    tokens: Sequence[int], tokenizer: Any, documents: Sequence[Mapping[str, str]]
+) -> Found:
+    """Those of a chat request's `documents` that its template has printed."""
+    spelling = TokenBytes(tokenizer)
+    text, in_tokens = _spelled(tokens, spelling)
+    given = [next(filter(None, map(each.get, _DOCUMENT_TEXT)), "") for each in documents]
+    covered, firsts = _occurrences([*filter(None, given)], text, spelling, must_occur=False)
+    passages = [
+        Passage(
+            index=index,
+            text=one,
+            tokens=in_tokens(firsts[one]),
+            id=document.get("id", document.get("doc_id")),
+            title=document.get("title"),
+            url=document.get("url"),
+        )
+        for index, (one, document) in enumerate(zip(given, documents, strict=True))
+        if one in firsts
+    ]
+    return Found(_merged(map(in_tokens, covered)), passages)
+
+
+def _spelled(tokens: Sequence[int], spelling: TokenBytes) -> tuple[bytes, Callable[[Span], Span]]:
+    """The prompt's bytes, and the function from a span of those to the tokens that cover it."""
+    pieces = spelling.pieces(tokens)
+    ends = list(accumulate(map(len, pieces)))
+
+    def in_tokens(span: Span) -> Span:
+        return bisect_right(ends, span[0]), bisect_left(ends, span[1]) + 1
+
+    return b"".join(pieces), in_tokens
 
 
 def _text(spelled: bytes) -> str:
@@ -148,7 +178,7 @@ def _attributes(written: bytes | None) -> dict[str, str]:
 
 
 def _occurrences(
-    passages: Sequence[str], text: bytes, spelling: TokenBytes
+    passages: Sequence[str], text: bytes, spelling: TokenBytes, must_occur: bool = True
 ) -> tuple[list[Span], dict[str, Span]]:
     """The spans of `text` that the passages cover, and where each one first occurs."""
     distinct = dict.fromkeys(passages)
@@ -158,6 +188,8 @@ def _occurrences(
         raise UserError("passage must not be an empty text.")
     missing = [passage for passage in distinct if passage.strip()]  # a blank occurs everywhere
     if sum(map(len, missing)) > MAX_COPIES * len(text):
+        if not must_occur:
+            return [], {}
         raise UserError("passage is not in the rendered prompt: it is many times as long.")
 
     def as_given(passage: str) -> bytes:
@@ -177,7 +209,7 @@ def _occurrences(
             covered += spans
             firsts = {one: found[form] for one, form in forms.items() if form in found} | firsts
         missing = [passage for passage in missing if passage not in firsts]
-    if missing:
+    if missing and must_occur:
         raise UserError(
             f"passage {reprlib.repr(missing[0])} is not in the rendered prompt; "
             "it must be quoted exactly, from a part that the chat template keeps."

@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import Depends, FastAPI, Request, Response
 
 from eaacd_vllm.api.explain import explain
+from eaacd_vllm.api.ground import ground
 from eaacd_vllm.api.health import ReportSelfCheck
 from eaacd_vllm.api.keep_alive import DEFAULT_SECONDS, KeepAlive
 from eaacd_vllm.api.serving import Engine, require_json
@@ -32,6 +33,7 @@ def attach_routes(app: FastAPI, admission: Callable[[], Any]) -> None:
             "dtype": str(model.dtype).removeprefix("torch."),
             "methods": server.methods,
             "defaults": server.defaults.model_dump(),
+            "observers": server.switches,
             "risk_layers": server.startup.risk_layers,
         }
 
@@ -39,3 +41,8 @@ def attach_routes(app: FastAPI, admission: Callable[[], Any]) -> None:
     async def explain_completion(body: dict[str, Any], request: Request) -> Response | None:
         """A completion or chat completion, with a per-token trace in each choice."""
         return await explain(body, request, admission())
+
+    @app.post("/v1/decoding/ground", dependencies=[Depends(require_json)])
+    async def ground_message(body: dict[str, Any], request: Request) -> Response:
+        """The sentences of a chat's last message, each judged against the passages."""
+        return await ground(body, request, admission())

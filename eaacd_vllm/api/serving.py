@@ -1,9 +1,12 @@
 """The parts of vLLM's OpenAI server that our routes use."""
 
-from typing import Any
+import uuid
+from typing import Any, NamedTuple
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from numpy.typing import NDArray
 from pydantic import ValidationError
 from vllm.entrypoints.openai.chat_completion.api_router import create_chat_completion
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -11,6 +14,7 @@ from vllm.entrypoints.openai.completion.api_router import create_completion
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.tokenizers.detokenizer_utils import convert_ids_list_to_tokens
 
 BadRequest = VLLMValidationError  # becomes HTTP 400, in OpenAI's format
@@ -28,6 +32,42 @@ async def complete(completion: Any, request: Request) -> Response | None:
     """What vLLM's own route answers; None when the client has gone."""
     chat = isinstance(completion, ChatCompletionRequest)
     return await (create_chat_completion if chat else create_completion)(completion, request)
+
+
+class Rendered(NamedTuple):
+    prompt: dict[str, Any]  # as the engine takes it
+    tokens: list[int]
+    adapter: Any
+
+
+async def render(chat: ChatCompletionRequest, request: Request) -> Rendered | Response:
+    """The prompt that the chat route would run, or the error that it would answer."""
+    route = request.app.state.openai_serving_chat
+    result = await route.render_chat_request(chat)
+    if not isinstance(result, tuple):
+        return JSONResponse(result.model_dump(), result.error.code)
+    _, (prompt,) = result
+    return Rendered(prompt, prompt["prompt_token_ids"], route._maybe_get_adapters(chat))
+
+
+async def read_back(rendered: Rendered, start: int, request: Request) -> NDArray:
+    """The numbers of the message that is admitted with the prompt, and begins at token `start`."""
+    params = SamplingParams(
+        max_tokens=1,  # the engine runs no prompt without sampling; the token is thrown away
+        temperature=0,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+        # To the scheduler, this is how far the prefix cache may be read.
+        prompt_logprobs=0,
+        prompt_logprob_start=max(0, min(start, len(rendered.tokens) - 2)),
+        skip_reading_prefix_cache=False,
+    )
+    engine, name = request.app.state.engine_client, f"ground-{uuid.uuid4().hex}"
+    results = engine.generate(rendered.prompt, params, name, lora_request=rendered.adapter)
+    *_, result = [each async for each in results]
+    if (numbers := getattr(result.outputs[0], "numbers", None)) is None:
+        raise RuntimeError("The engine stopped before it had read the message.")
+    return numbers
 
 
 class Engine:

@@ -12,7 +12,7 @@ from eaacd_vllm.errors import UserError
 
 COMMANDS = {
     "eval": "measure which decoding method helps a served model",
-    "tune": "pick a method and its options, or fit a risk model",
+    "tune": "pick a method and its options, or fit a risk or grounding model",
     "explain": "show plain and EAACD answers side by side",
     "study": "run one of the paper's three studies on a model",
     "endorse": "answer a question with Self-Endorsement",

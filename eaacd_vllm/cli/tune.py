@@ -1,4 +1,4 @@
-"""`eaacd tune`: pick a method and its options or, with --risk, fit a risk model."""
+"""`eaacd tune`: pick a method and its options or fit a risk or a grounding model."""
 
 import argparse
 import json
@@ -15,6 +15,7 @@ from eaacd_vllm.evaluation.run.contenders import Contender, parse_method, parse_
 
 DEFAULT_ERROR_RATE = 0.2
 DEFAULT_CONFIDENCE = 0.9
+_GROUNDING_FLAGS = ("grounding", "output", "url", "api_key", "data", "limit", "seed", "concurrency")
 _NO_PROBE = (
     "No probe will be tried, though it can rank answers much better: for that, list a few middle "
     """layers in the server's --decoding-config, as in '{"risk_layers": [12, 16, 20]}'."""
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--methods", nargs="+", help="as for eval (default: a grid; with --risk, the server's)")
     add("--output", type=Path, required=True, metavar="FILE", help="use it again to resume")
     add("--risk", action="store_true", help="fit the probability that an answer is wrong")
+    add("--grounding", action="store_true", help="fit the probe that flags unsupported sentences")
     add(
         "--error-rate",
         type=float,
@@ -47,8 +49,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    task = arguments.configured_task(args.task, args)
     _check_output(args.output)
+    if args.grounding:
+        return _tune_grounding(args)
+    task = arguments.configured_task(args.task, args)
     if args.error_rate is not None and not (args.risk and 0 < args.error_rate < 1):
         raise UserError("--error-rate goes with --risk, and is a share between 0 and 1, like 0.2.")
     if args.confidence is not None and not (args.risk and 0.5 <= args.confidence < 1):
@@ -67,6 +71,17 @@ def run(args: argparse.Namespace) -> None:
                 f"The server at {client.url} gives no traces: start it with --decoding."
             )
         _tune(client, task, specs, args)
+
+
+def _tune_grounding(args: argparse.Namespace) -> None:
+    add_arguments(parser := argparse.ArgumentParser())
+    for name, default in vars(parser.parse_args(["--output", "unused"])).items():
+        if name not in _GROUNDING_FLAGS and getattr(args, name) != default:
+            raise UserError(f"--{name.replace('_', '-')} does not go with --grounding.")
+    from eaacd_vllm.cli import tune_grounding
+
+    with Client(args.url, args.api_key) as client:
+        tune_grounding.tune(client, args, _run_folder(args.output))
 
 
 def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace) -> None:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from eaacd_kernels import token_scores
 from eaacd_vllm.engine.graphs import upload
-from eaacd_vllm.engine.plan import Row
+from eaacd_vllm.engine.plan import Request, Row, Span
 from eaacd_vllm.engine.taps import Taps
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.observers import channel
@@ -78,6 +79,17 @@ class WatchedRows:
         return upload(columns, self._source.plain.device)
 
 
+class PromptRows(NamedTuple):
+    """`observers.base.Residuals` of some tokens that stand together in the batch."""
+
+    taps: Taps
+    first: int
+    size: int
+
+    def residual(self, layer: int) -> Tensor:
+        return self.taps.streams[layer].narrow(0, self.first, self.size).clone()
+
+
 @dataclass
 class SampledRows:
     """`observers.base.Sampled`, likewise."""
@@ -118,6 +130,8 @@ class Observing:
     def __init__(self, observers: Mapping[str, Observer], taps: Taps) -> None:
         self.observers, self._taps = observers, taps
         self._pending: list[_Pending] = []
+        # By chunk and observer. A preempted request comes back as a new one, and starts again.
+        self._read: WeakKeyDictionary[Request, list[list[Tensor]]] = WeakKeyDictionary()
 
     def watch(self, shown: Sequence[Shown], source: Source) -> None:
         """Call this before anything overwrites `source`."""
@@ -130,6 +144,18 @@ class Observing:
             kept = {name: self.observers[name].watch(watched) for name in names}
             rows = [one.row for one in alike]
             self._pending.append(_Pending(rows, kept, source.logits is source.plain))
+
+    def read_back(self, span: Span) -> list[Observed]:
+        """Observes this chunk of a given message. Its numbers leave with the prompt's last one."""
+        request = span.request
+        if positions := span.among(request.read_back):
+            rows: Any = PromptRows(self._taps, span.row(positions[0]).token, len(positions))
+            numbers = [self.observers[name].watch(rows) for name in request.observers]
+            self._read.setdefault(request, []).append(numbers)
+        if not (span.logits_rows and (chunks := self._read.pop(request, None))):
+            return []
+        whole = [torch.cat(parts) for parts in zip(*chunks, strict=True)]
+        return [Observed([span.row(span.positions[0])] * len(whole[0]), [[x] for x in whole])]
 
     def finish(self, served: Tensor, sampled: Tensor, banned: bool) -> list[Observed]:
         """`banned` says that vLLM has since banned tokens in `served`."""

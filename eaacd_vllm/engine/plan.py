@@ -39,6 +39,7 @@ class Request:
     contrasts: bool = True  # false if it is only observed
     temperature: float = 0.0
     unflattened: bool = False  # see `Method.unflattens`
+    read_back: range = range(0)  # the prompt positions that are observed, if no sampled row is
 
     @classmethod
     def of(
@@ -51,6 +52,7 @@ class Request:
         reads_one_token: bool = False,
         slot: int = 0,
         temperature: float = 0.0,
+        read_back: range = range(0),
     ) -> "Request":
         """`scored_len` is the prompt's length if its log-probabilities are wanted.
         `reads_one_token` says that vLLM takes nothing from its logits but the token that wins."""
@@ -74,6 +76,7 @@ class Request:
             contrasts,
             temperature,
             method.unflattens(generating),
+            read_back,
         )
 
     @property
@@ -113,6 +116,10 @@ class Span(NamedTuple):
     positions: range
     logits_rows: range  # of its last tokens; empty until the last chunk of its prefill
 
+    def among(self, wanted: range) -> range:
+        """Those of the `wanted` positions that this step runs."""
+        return range(max(wanted.start, self.positions.start), min(wanted.stop, self.positions.stop))
+
     def row(self, position: int, scored: bool = False) -> Row:
         token = self.first_token + position - self.positions.start
         return Row(self.request, token, self.sequence, position, scored)
@@ -141,6 +148,7 @@ def sampled_rows(batch: Iterable[Span]) -> list[Row]:
     return [
         span.row(span.positions[nth - len(span.logits_rows)])._replace(logits_row=row, nth=nth)
         for span in batch
+        if not span.request.read_back
         for nth, row in enumerate(span.logits_rows)
     ]
 
@@ -148,9 +156,7 @@ def sampled_rows(batch: Iterable[Span]) -> list[Row]:
 def scored_rows(batch: Iterable[Span]) -> list[Row]:
     rows: list[Row] = []
     for span in batch:
-        wanted, present = span.request.scored, span.positions
-        both = range(max(wanted.start, present.start), min(wanted.stop, present.stop))
-        rows += (span.row(position, scored=True) for position in both)
+        rows += (span.row(position, scored=True) for position in span.among(span.request.scored))
     return rows
 
 

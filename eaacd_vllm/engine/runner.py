@@ -73,6 +73,8 @@ class DecodingRunner(Runner):
             slot = self.req_states.req_id_to_index[new.req_id]
             if admitted.reads_cached_context:  # score whatever the cache did not supply
                 self.prompt_logprobs_worker.prompt_logprob_start[slot] = 0
+            if admitted.read_back:  # it asked for scores only to limit the prefix cache's hit
+                self.prompt_logprobs_worker.uses_prompt_logprobs[slot] = False
             asks = params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
             resumed = len(new.prefill_token_ids) > new.prompt_len  # scored before preemption
             request = Request.of(
@@ -83,6 +85,7 @@ class DecodingRunner(Runner):
                 reads_one_token=decoder.sampler.reads_one_token(params, slot),
                 slot=slot,
                 temperature=params.temperature,
+                read_back=range(*admitted.read_back or (0, 0)),
             )
             if request.contrasts or request.observers:
                 self._requests[new.req_id] = request
@@ -102,6 +105,8 @@ class DecodingRunner(Runner):
             batch = self.batch(input_batch, hidden_states)
             self._step = batch, spans
             self.decoder.run_weak_models(batch, spans)
+        for span in (span for span in spans if span.request.read_back):
+            self._observed += self.decoder.observing.read_back(span)
         if not (rows := plan.sampled_rows(spans)):
             return super().sample(hidden_states, input_batch, grammar_output)
 
@@ -119,7 +124,7 @@ class DecodingRunner(Runner):
         if unused:  # its tokens would be plain ones under a method's name
             raise RuntimeError("vLLM sampled without the model's compute_logits.")
         banned = grammar_output is not None or self.masked_token_ids is not None
-        self._observed = self.decoder.observing.finish(logits, output[0].sampled_token_ids, banned)
+        self._observed += self.decoder.observing.finish(logits, output[0].sampled_token_ids, banned)
         return output
 
     def score_with_methods(

@@ -34,6 +34,7 @@ class Sampler(Protocol):
 
 class _Scorer(Protocol):
     prompt_logprob_start: np.ndarray
+    uses_prompt_logprobs: np.ndarray
 
 
 class _Grammars(Protocol):

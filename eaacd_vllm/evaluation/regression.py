@@ -40,7 +40,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class _Linear:
+class Linear:
     """Log-odds of `intercept` + `weights` · (x − `mean`)."""
 
     intercept: float
@@ -48,11 +48,15 @@ class _Linear:
     weights: NDArray
 
     @classmethod
-    def fit(cls, x: NDArray, wrong: NDArray, c: float) -> "_Linear":
+    def fit(cls, x: NDArray, wrong: NDArray, c: float) -> "Linear":
         scaler = StandardScaler().fit(x)
         scale = np.where(scaler.scale_ < _CONSTANT, np.inf, scaler.scale_)
         found = LogisticRegression(C=c, max_iter=1000).fit((x - scaler.mean_) / scale, wrong)
         return cls(found.intercept_[0], scaler.mean_, found.coef_[0] / scale)
+
+    @property
+    def at_zero(self) -> float:
+        return float(self.intercept - self.mean @ self.weights)
 
     def __call__(self, x: NDArray) -> NDArray:
         return self.intercept + (x - self.mean) @ self.weights
@@ -73,7 +77,7 @@ class _Folds:
     def log_odds(self, x: NDArray, c: float = _C) -> NDArray:
         found = np.empty(len(x))
         for seen, unseen in self.splits:
-            found[unseen] = _Linear.fit(x[seen], self.wrong[seen], c)(x[unseen])
+            found[unseen] = Linear.fit(x[seen], self.wrong[seen], c)(x[unseen])
         return found
 
     def gain(self, candidate: NDArray, baseline: NDArray) -> stats.Estimate:
@@ -125,14 +129,14 @@ def fit(
         gain = folds.gain(candidate, log_odds)
         notes.append(_note(f"the probe, at its best on layer {layer} with C = {c:g}", gain))
         if gain.low > 0:
-            whole = _Linear.fit(hidden[layer], wrong, c)
+            whole = Linear.fit(hidden[layer], wrong, c)
             probe = Probe(layer=layer, weights=[float(f"{w:.6g}") for w in whole.weights])
             # Out-of-fold scores set its weight, since it flatters the answers that it has seen.
             # The server computes the dot product alone, so they are shifted to match.
             columns["probe"] = scores - whole.intercept + whole.mean @ probe.weights
             log_odds = candidate
 
-    line = _Linear.fit(_matrix(columns), wrong, _C)
+    line = Linear.fit(_matrix(columns), wrong, _C)
     terms = {n: Term(mean=line.mean[i], weight=line.weights[i]) for i, n in enumerate(columns)}
     return Fit(line.intercept, terms, probe, expit(log_odds), notes)
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from eaacd_vllm.client import Client, Json
+from eaacd_vllm.options import MARKS
 
 SHADES = (2, 10, 100)  # times as likely with the passage as without
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -24,6 +25,20 @@ class Comparison:
     def summary(self) -> str:
         trace = self.contrasted["trace"]
         return f"{self.method} changed {sum(map(is_changed, trace))} of {len(trace)} tokens"
+
+    @property
+    def first_change(self) -> int | None:
+        """The place of the first token at which the two answers part."""
+        pairs = zip(self.plain["trace"], self.contrasted["trace"], strict=False)
+        return next((at for at, (a, b) in enumerate(pairs) if a["token_id"] != b["token_id"]), None)
+
+    @property
+    def sentences(self) -> dict[str, list[Json]]:
+        """By method, where there are any."""
+        sides = {"plain": self.plain, self.method: self.contrasted}
+        return {
+            name: found for name, choice in sides.items() if (found := judged_sentences(choice))
+        }
 
     @property
     def passage(self) -> set[int]:
@@ -61,6 +76,15 @@ def footnote(choice: Json) -> str:
     return ", ".join(notes)
 
 
+def judged_sentences(choice: Json) -> list[Json]:
+    """Each with its `text`. There are none unless the server judged them against a passage."""
+    holder = choice.get("message", choice)
+    text = holder.get("content", holder.get("text"))
+    return [
+        each | {"text": text[each["start"] : each["end"]]} for each in holder.get("sentences", ())
+    ]
+
+
 def compare(
     client: Client, prompt: str, *, chat: bool, method: str, options: Json, max_tokens: int
 ) -> Comparison:
@@ -81,8 +105,13 @@ def compare(
             step["token"] = token
         return choice
 
-    contrasted = ask({**options, "decoding": method})  # first: the server may refuse its options
-    return Comparison(client.info.name, method, options, ask({"decoding": "plain"}), contrasted)
+    shared: Json = {}
+    if "grounding" in client.info.observers and options.keys() & MARKS:
+        keys = (*MARKS, "grounding", "grounding_threshold")
+        shared = {"grounding": "report"} | {key: options[key] for key in keys if key in options}
+    contrasted = ask(shared | options | {"decoding": method})  # first: its options may be refused
+    plain = ask(shared | {"decoding": "plain"})
+    return Comparison(client.info.name, method, options, plain, contrasted)
 
 
 def _mend(client: Client, ids: list[int], texts: list[str]) -> list[str]:

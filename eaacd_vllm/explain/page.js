@@ -16,16 +16,17 @@ const chance = (logprob) => Math.exp(logprob).toPrecision(3);
 function showFacts(step) {
   const facts = [
     ["Chosen", quoted(step.token)],
-    ["Plain choice", quoted(step.plain_token)],
-    ["Probability", `${chance(step.logprob)} (plain: ${chance(step.plain_logprob)})`],
+    ["Its chance here", chance(step.logprob)],
+    ["Its plain chance", chance(step.plain_logprob)],
   ];
   if ("logprob_without_passage" in step) {
-    const reliance = step.plain_logprob - step.logprob_without_passage;
+    const times = Math.exp(step.plain_logprob - step.logprob_without_passage);
     facts.push(["Without the passage", chance(step.logprob_without_passage)]);
-    facts.push(["Reliance", `${reliance.toFixed(2)} nats`]);
+    facts.push(["Reliance", `${Number(times.toPrecision(3))}× as likely with the passage`]);
   } else {
-    facts.push(["λ", step.lambda.toFixed(3)]);
+    facts.push(["λ, the uncertainty", step.lambda.toFixed(3)]);
   }
+  facts.push(["Plain would choose", quoted(step.plain_token)]);
   if (step.high_group.length) {
     const masked = step.masked_positions.map((position) => quoted(context[position].textContent));
     facts.push(["Masked", ...(masked.length ? masked : ["nothing"])]);
@@ -59,6 +60,7 @@ function select(index) {
   document.getElementById("heading").textContent = `token ${index}`;
   showFacts(step);
   showGroups(step);
+  answer[index].scrollIntoView({ block: "nearest" });
 }
 
 for (const token of context) token.classList.toggle("newline", token.textContent.startsWith("\n"));

@@ -15,6 +15,7 @@ from eaacd_vllm.client import Json, printable
 from eaacd_vllm.explain.comparison import SHADES, Comparison, footnote, is_changed, reliance, shade
 
 CHANGED = "bold black on yellow"
+FLAGGED = "bold white on red"
 RELIANCE = ("", "black on light_cyan1", "black on sky_blue1", "white on dodger_blue2")  # by shade
 
 
@@ -30,6 +31,8 @@ def show(comparison: Comparison, console: Console) -> None:
         console.print(_reliance(comparison.contrasted["trace"]))
     elif any(map(is_changed, comparison.contrasted["trace"])):
         console.print(_changes(comparison))
+    if comparison.sentences:
+        console.print(_sentences(comparison))
 
 
 def _text(text: str) -> Text:
@@ -85,6 +88,20 @@ def _reliance(trace: list[Json]) -> Table:
                 Text(f"{reliance(step):.1f}", RELIANCE[shade(step)]),
                 Text(repr(step["plain_token"]) if is_changed(step) else ""),
             )
+    return table
+
+
+def _sentences(comparison: Comparison) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for heading in ("answer", "sentence", "unsupported", "cites"):
+        table.add_column(heading, overflow="fold")
+    for method, sentences in comparison.sentences.items():
+        for each in sentences:
+            score = f"{each['unsupported']:.0%}"
+            verdict = Text(f"{score} flagged", FLAGGED) if each["flagged"] else Text(score)
+            cites = (f"[{c['id'] or c['passage']}] {c['text']}" for c in each["citations"])
+            table.add_row(_text(method), _text(each["text"]), verdict, _text("\n".join(cites)))
+        table.add_section()
     return table
 
 

@@ -6,12 +6,11 @@ Another package adds one by naming its `ObserverDeclaration` in the entry point 
 
 import functools
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from typing import Annotated, Literal
 
 from pydantic import Field, StrictInt
 
-from eaacd_vllm.declarations import OptionSet
+from eaacd_vllm.declarations import OptionSet, installed
 from eaacd_vllm.errors import UserError
 
 ENTRY_POINTS = "eaacd_vllm.observers"
@@ -52,6 +51,21 @@ class _RiskStartup(OptionSet):
     )
 
 
+class _Grounding(OptionSet):
+    grounding: Literal["off", "report", "withhold"] = Field(
+        default="off", description="off, report or withhold"
+    )
+    grounding_threshold: float | None = Field(
+        default=None, ge=0, le=1, description="a number from 0 to 1"
+    )
+
+
+class _GroundingStartup(OptionSet):
+    grounding_model: str | None = Field(
+        default=None, description="the path of a file from `eaacd tune --grounding`"
+    )
+
+
 class _TraceStartup(OptionSet):
     risk_layers: list[Annotated[StrictInt, Field(ge=0, lt=2**31)]] = Field(
         default=[], description="a list of layer numbers"
@@ -71,15 +85,19 @@ BUILT_IN = (
         offered_by="risk_model",
         how_to_offer="a risk_model in --decoding-config; `eaacd tune --risk` fits one",
     ),
+    ObserverDeclaration(
+        "grounding",
+        "eaacd_vllm.observers.grounding:Grounding",
+        _Grounding,
+        _GroundingStartup,
+        offered_by="grounding_model",
+        how_to_offer="a grounding_model in --decoding-config; `eaacd tune --grounding` fits one",
+    ),
+    ObserverDeclaration("states", "eaacd_vllm.observers.states:States", always_offered=True),
 )
 
 
 @functools.cache
 def observer_declarations() -> dict[str, ObserverDeclaration]:
     """Every installed observer, by name."""
-    found = {declared.name: declared for declared in BUILT_IN}
-    for entry in entry_points(group=ENTRY_POINTS):
-        declared = entry.load()
-        if found.setdefault(declared.name, declared) is not declared:
-            raise UserError(f"{entry.value} declares {declared.name}, already an observer.")
-    return found
+    return installed(BUILT_IN, ENTRY_POINTS, "an observer")

@@ -43,9 +43,24 @@ class Asked:
     explained: bool = False  # it came by the explain route
     marked: Sequence[Span] = ()  # its passages' tokens, wherever they occur
     passages: Sequence[Passage] = ()  # for an observer that `reads_passages`
+    structured: bool = False  # a grammar shapes its content
+    read_back: int = 0  # the tokens of a given message, which is read and not generated
+    prompt_text: Callable[[], str] = str  # slow for a long prompt
+
+    @property
+    def is_traffic(self) -> bool:
+        """Whether the answer goes to a user, and so may be held back and is counted."""
+        return not (self.explained or self.only_scores or self.read_back)
 
 
-class Watched(Protocol):
+class Residuals(Protocol):
+    """R rows of a forward pass."""
+
+    def residual(self, layer: int) -> Tensor:
+        """[R, D]: a copy of the residual stream after this many decoder layers."""
+
+
+class Watched(Residuals, Protocol):
     """R rows that are about to be sampled. The step overwrites these tensors: keep only copies."""
 
     options: Sequence[Options]
@@ -67,9 +82,6 @@ class Watched(Protocol):
     def signal(self, name: str) -> Tensor | None:
         """[R, ...] from `Contrast.signals`, if the method gave it. Skipped rows have `lambda`."""
 
-    def residual(self, layer: int) -> Tensor:
-        """[R, D]: a copy of the residual stream after this many decoder layers."""
-
 
 class Sampled(Protocol):
     """The same rows, once vLLM has sampled them."""
@@ -89,15 +101,44 @@ class Ending(NamedTuple):
     """How an answer ended, if it was not interrupted."""
 
     only_calls_tools: Callable[[], bool]  # parses the answer as its route will
+    calls_tools: bool = False  # known only if an observer `reads_text`
+
+
+class Spans(list[dict[str, Any]]):
+    """A field with an entry for each of some parts of the content, in order. A stream sends each
+    entry once, and every route moves `start` and `end` to fit the text that its client gets."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.texts: list[str] = []
+
+    def add(self, start: int, text: str, **values: Any) -> None:
+        self.append({"index": len(self), "start": start, "end": start + len(text)} | values)
+        self.texts.append(text)
+
+    def blank(self, **values: Any) -> None:
+        """Leaves every entry with no length, and with these values."""
+        self[:] = [entry | {"start": 0, "end": 0} | values for entry in self]
+        self.texts = [""] * len(self)
 
 
 class Reader:
     """One answer's result so far. It runs in the server's event loop, so it must be quick."""
 
     holds = False  # while true, a stream's text is held back
+    edits = False  # content leaves only once it is `settled`, and without what is `dropped`
+    dropped: Sequence[Span] = ()  # in the content, in order
 
     def add(self, tokens: Sequence[int], numbers: NDArray | None) -> None:
         """One step's tokens, and their numbers [tokens, W] unless the observer has none."""
+
+    def add_text(self, tokens: range, text: str) -> None:
+        """If the observer `reads_text`: the next part of the content, and the places in the answer
+        of the tokens that spell it. Reasoning and tool calls are not content."""
+
+    def settled(self) -> int:
+        """If it `edits`: the length of the content from which it will drop no more."""
+        return 0
 
     def fields(self) -> dict[str, Any]:
         """What to add to the reply, as JSON values."""
@@ -107,12 +148,17 @@ class Reader:
         """The text that replaces the answer, if it is declined."""
         return None
 
+    def withdraw(self) -> None:
+        """The answer will not reach the client, so its fields must not quote it."""
+
 
 class Observer:
     """The defaults suit one with a single option, which switches it on."""
 
     needs_contrast = False  # it reads a method's signals or logits, so its rows never skip
     reads_passages = False
+    needs_passage = False  # as a server's default, it is off for a request that has none
+    reads_text = False  # its readers get `add_text`, and are built outside the event loop
     logits_copies = 0  # of the whole batch's logits, which start-up sets memory aside for
 
     def __init__(self, name: str, setup: Setup) -> None:
@@ -136,6 +182,10 @@ class Observer:
     def check(self, asked: Asked) -> None:
         """Raise `UserError` to refuse a request that it wants."""
 
+    def may_hold(self, asked: Asked) -> bool:
+        """Whether this request's reader `holds` or `edits`."""
+        return False
+
     def has_numbers(self, options: Options) -> bool:
         """False where the reader needs only the tokens, so the worker has nothing to do."""
         return True
@@ -152,7 +202,7 @@ class Observer:
         raise NotImplementedError
 
 
-def normed_residual(rows: Watched, layer: int) -> Tensor:
+def normed_residual(rows: Residuals, layer: int) -> Tensor:
     """[R, D], float32: the stream as a linear probe reads it."""
     stream = rows.residual(layer).float()
     return F.rms_norm(stream, stream.shape[1:], eps=1e-6)

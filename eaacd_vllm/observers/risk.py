@@ -58,11 +58,8 @@ class Risk(Observer):
         setup, probe = self.setup, self.model.probe
         if self.model.fingerprint or self.model.model != setup.checkpoint:
             self.model.check_model(setup.checkpoint, setup.fingerprint())
-        if probe and (probe.layer >= setup.layers or len(probe.weights) != setup.hidden_size):
-            raise UserError(
-                f"The risk model's probe has {len(probe.weights)} weights at layer {probe.layer}, "
-                f"but {setup.checkpoint} has {setup.layers} layers of size {setup.hidden_size}."
-            )
+        if probe:
+            probe.check_shape(self.name, setup.checkpoint, setup.layers, setup.hidden_size)
 
     def wants(self, options: Options, explained: bool) -> bool:
         return explained or options.risk != "off"
@@ -70,6 +67,9 @@ class Risk(Observer):
     def check(self, asked: Asked) -> None:
         if not asked.explained and (cause := self.model.mismatch(asked.options)):
             raise UserError(f"{cause} Set risk=off, or fit another with `eaacd tune --risk`.")
+
+    def may_hold(self, asked: Asked) -> bool:
+        return asked.is_traffic and asked.options.risk == "decline"
 
     def watch(self, rows: Watched) -> _Kept:
         plain = rows.copy_of_plain()
@@ -87,7 +87,7 @@ class Risk(Observer):
         return torch.cat([plain, served[:, :1], kept.experts, kept.probe], 1)
 
     def reader(self, asked: Asked) -> Reader:
-        return _Judging(self.model, asked, self.setup.served_name)
+        return _Judging(self.model, asked, self.setup.served_name, self.may_hold(asked))
 
 
 def _expert_signals(rows: Watched) -> Tensor:
@@ -102,13 +102,12 @@ def _expert_signals(rows: Watched) -> Tensor:
 
 
 class _Judging(Reader):
-    def __init__(self, model: RiskModel, asked: Asked, served_name: str) -> None:
+    def __init__(self, model: RiskModel, asked: Asked, served_name: str, holds: bool) -> None:
         self._model, self._asked, self._tally = model, asked, Tally()
         self._labels = served_name, asked.options.decoding
-        self._is_traffic = not (asked.explained or asked.only_scores)
         self._mismatch = model.mismatch(asked.options) if asked.explained else None
         self._exempt = False
-        self.holds = self._is_traffic and asked.options.risk == "decline"
+        self.holds = holds
 
     def add(self, tokens: Sequence[int], numbers: NDArray | None) -> None:
         assert numbers is not None
@@ -127,7 +126,7 @@ class _Judging(Reader):
     def finish(self, ending: Ending) -> str | None:
         options = self._asked.options
         self._exempt = options.risk_tool_calls == "pass" and ending.only_calls_tools()
-        if self._exempt or not self._is_traffic:
+        if self._exempt or not self._asked.is_traffic:
             return None
         fields = self.fields()
         metrics.risks().labels(*self._labels).observe(fields["risk"])

@@ -31,6 +31,7 @@ _BODIES = (
 )
 _LAYERS = "vllm.model_executor.layers"
 _CPU_ATTENTION = "vllm.v1.attention.backends.cpu_attn"
+_CHAT_PARAMETERS = "request result_generator request_id model_name conversation ..."
 _RESPONSE_PARAMETERS = (
     "request sampling_params result_generator context model_name tokenizer request_metadata "
     "created_time"
@@ -89,6 +90,9 @@ PATCHES = {
         *(f"{body}.to_{kind}_params" for body in _BODIES for kind in ("sampling", "beam_search")),
         takes="max_tokens default_sampling_params",
     ),
+    "pass_documents_on": _at(
+        f"{_BODIES[1]}.to_sampling_params", takes="max_tokens default_sampling_params"
+    ),
     "attach_our_routes": _at(
         "vllm.entrypoints.launchers.app:attach_endpoint_plugins", takes="app supported_tasks"
     ),
@@ -97,6 +101,7 @@ PATCHES = {
         f"{_OUTPUTS}:OutputProcessor.add_request",
         takes="request prompt parent_req request_index queue",
     ),
+    "prepare_answer": _at(f"{_ENGINE}.async_llm:AsyncLLM._add_request", takes="request ..."),
     "read_observers_numbers": _at(
         f"{_ENGINE}.logprobs:LogprobsProcessor.update_from_output",
         takes="output packed_logprobs output_idx",
@@ -122,11 +127,9 @@ PATCHES = {
         f"{_COMPLETIONS}.completion_stream_generator",
         takes="request engine_inputs result_generator ...",
     ),
-    "write_chat": _at(
-        f"{_CHAT}.chat_completion_full_generator", takes="request result_generator ..."
-    ),
+    "write_chat": _at(f"{_CHAT}.chat_completion_full_generator", takes=_CHAT_PARAMETERS),
     "write_chat_stream": _at(
-        f"{_CHAT}.chat_completion_stream_generator_raw", takes="request result_generator ..."
+        f"{_CHAT}.chat_completion_stream_generator_raw", takes=_CHAT_PARAMETERS
     ),
     "write_chat_batch": _at(
         f"{_OPENAI}.chat_completion.batch_serving:"
@@ -146,8 +149,8 @@ PATCHES = {
     "write_response_stream": _at(
         f"{_RESPONSES}.responses_stream_generator", takes=_RESPONSE_PARAMETERS
     ),
-    # api/tool_calls.py
-    "offer_tool_parser": _at(
+    # api/parsers.py
+    "lend_parser": _at(
         f"{_CHAT}._make_parser",
         f"{_RESPONSES}._make_response_parser",
         takes="request tokenizer chat_template_kwargs",

@@ -10,22 +10,25 @@ SEARCHED = "Searched a prompt for passages."
 class Script:
     """Generates the tokens of a request's `script`, and waits `pause` seconds before each."""
 
-    def __init__(self):
-        self.requests = {}
+    def __init__(self, states):
+        self.requests, self.states = {}, states
 
     def add_request(self, req_idx, sampling_params):
         xargs = sampling_params.extra_args or {}
-        self.requests[req_idx] = iter(xargs.get("script", ())), xargs.get("pause", 0)
+        self.requests[req_idx] = xargs.get("script", ()), xargs.get("pause", 0)
         return "script" in xargs
 
     def apply_staged_writes(self):
         pass
 
     def apply(self, logits, ctx):
-        for row, slot in zip(logits, ctx.idx_mapping_np, strict=True):
+        slots, positions = ctx.expanded_idx_mapping.tolist(), ctx.pos.tolist()
+        prompt_lens = getattr(self.states.prompt_len, "np", self.states.prompt_len)
+        for row, slot, position in zip(logits, slots, positions, strict=True):
             script, pause = self.requests[slot]
             time.sleep(pause)
-            if (token := next(script, None)) is not None:
+            if 0 <= (place := position + 1 - int(prompt_lens[slot])) < len(script):
+                token = script[place]
                 row[:token] = row[token + 1 :] = -math.inf
         return logits
 
@@ -35,7 +38,8 @@ def install():
     from eaacd_vllm.engine.sampling import StockSampler
 
     def with_script(self, runner, build=StockSampler.__init__):
-        runner.sampler.logits_processors.append(Script())  # the CPU runner has no flag for this
+        # The CPU runner has no flag for this.
+        runner.sampler.logits_processors.append(Script(runner.req_states))
         build(self, runner)
 
     def logged(*args, find=passages.find, **kwargs):

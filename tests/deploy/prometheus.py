@@ -15,7 +15,7 @@ from tests.support.server import free_port
 
 DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text(encoding="utf-8"))
 PANELS = {panel["title"]: panel["targets"] for panel in DASHBOARD["panels"]}
-RISK_PANELS = ("Risk", "Answers declined")
+RISK_PANELS = ("Risk", "Answers declined", "Sentences flagged")
 
 
 class Prometheus:

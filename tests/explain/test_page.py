@@ -51,7 +51,8 @@ def test_tokens_are_shaded_by_their_reliance_on_the_passage(browse, with_passage
     assert len(set(shades)) > 1
     passage = document.get_element_by_id("prompt").find_class("passage")
     assert "".join(token.text or "" for token in passage) == printable(hostile_text[9:-2])
-    assert f"{math.log(times[3]):.2f} nats" in document.get_element_by_id("facts").text_content()
+    (shown,) = document.xpath("//dt[.='Reliance']/following-sibling::dd[1]/text()")
+    assert float(shown.partition("×")[0]) == pytest.approx(times[3], rel=0.01)
 
 
 def test_text_stays_text_and_nothing_is_loaded(browse, comparison, hostile_text):

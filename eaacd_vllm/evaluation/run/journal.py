@@ -46,7 +46,21 @@ class _Facts(_Entry):
     facts: list[str]
 
 
-_SHAPES: TypeAdapter[_Entry] = TypeAdapter(_Generated | _Scored | _Facts)
+class _Replied(_Entry):
+    reply: str
+
+
+class _Sentence(BaseModel):
+    start: int
+    end: int
+    hidden_means: dict[str, Annotated[str, AfterValidator(hidden.unpack)]] = {}
+
+
+class _Grounded(_Entry):
+    sentences: list[_Sentence]
+
+
+_SHAPES: TypeAdapter[_Entry] = TypeAdapter(_Generated | _Scored | _Facts | _Replied | _Grounded)
 
 
 def key_of(*request: object) -> str:

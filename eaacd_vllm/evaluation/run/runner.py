@@ -26,7 +26,7 @@ Outcomes = dict[str, dict[str, list[Outcome]]]  # by variant, by method's label,
 
 
 @contextmanager
-def _resumable() -> Iterator[None]:
+def resumable() -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, UserError):
@@ -90,7 +90,7 @@ class TaskRunner:
         total = len(data.sample) * len(methods) * len(data.variants)
         # ThreadPool's threads are daemons, so Ctrl-C need not wait for the requests in flight.
         with (
-            _resumable(),
+            resumable(),
             ThreadPool(min(self.concurrency, len(data.sample))) as pool,
             tqdm(total=total, desc=data.task.name, file=sys.stderr, smoothing=0) as bar,
         ):

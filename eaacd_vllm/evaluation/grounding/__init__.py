@@ -1,0 +1,1 @@
+"""`eaacd tune --grounding`: has the server read marked answers, and fits a probe to its states."""

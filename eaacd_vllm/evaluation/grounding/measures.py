@@ -1,0 +1,46 @@
+"""How well scores tell unsupported sentences from the rest."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eaacd_vllm.evaluation.grounding.examples import Example
+from eaacd_vllm.evaluation.report import stats
+from eaacd_vllm.evaluation.report.stats import Estimate
+
+
+def measures(
+    examples: Sequence[Example], scores: NDArray, flagged: NDArray
+) -> dict[str, Estimate | None]:
+    """By their headings. Intervals allow for sentences that share a source."""
+
+    def column(values: Any) -> NDArray:
+        return np.array(list(values))
+
+    truth, sources = column(e.unsupported for e in examples), column(e.source for e in examples)
+    contradicts = column(example.contradicts for example in examples)
+    words = column(example.sentence.features["new_word_share"] for example in examples)
+
+    def auroc(values: NDArray, among: Any = slice(None)) -> Estimate | None:
+        return stats.auroc(truth[among], values[among], groups=sources[among].tolist())
+
+    def share_flagged(among: NDArray) -> Estimate | None:
+        groups = sources[among].tolist()
+        return stats.proportion(flagged[among].tolist(), groups) if groups else None
+
+    keys = [(example.source, example.answer) for example in examples]
+    answers, answer_of = np.unique(keys, axis=0, return_inverse=True)
+    worst = np.zeros(len(answers))
+    np.maximum.at(worst, answer_of, scores)
+    has_unsupported = np.bincount(answer_of, truth) > 0
+    return {
+        "AUROC by sentence": auroc(scores),
+        "  of the share of new words alone": auroc(words),
+        "  for claims that the passage lacks": auroc(scores, ~contradicts),
+        "  for contradictions": auroc(scores, contradicts | ~truth),
+        "AUROC by answer": stats.auroc(has_unsupported, worst, groups=answers[:, 0].tolist()),
+        "Unsupported sentences flagged": share_flagged(truth),
+        "Other sentences flagged": share_flagged(~truth),
+    }

@@ -1,0 +1,46 @@
+"""What the files from `eaacd tune --risk` and `--grounding` have in common."""
+
+import math
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from eaacd_vllm.errors import UserError
+
+_Fitted = TypeVar("_Fitted", bound=BaseModel)
+
+
+class Probe(BaseModel):
+    """A token's score is `weights` times the RMS-normed residual after `layer` decoder layers."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    layer: int = Field(ge=0)
+    weights: list[Annotated[float, Field(ge=-1e6, le=1e6)]] = Field(min_length=1)  # fit float32
+
+    def check_shape(self, kind: str, checkpoint: str, layers: int, hidden_size: int) -> None:
+        if self.layer >= layers or len(self.weights) != hidden_size:
+            raise UserError(
+                f"The {kind} model's probe has {len(self.weights)} weights at layer {self.layer}, "
+                f"but {checkpoint} has {layers} layers of size {hidden_size}."
+            )
+
+
+def load_fitted(format_: type[_Fitted], path: str | Path, kind: str) -> _Fitted:
+    """`kind` is the flag of `eaacd tune` that writes such files."""
+    try:
+        return format_.model_validate_json(Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"Cannot read the {kind} model {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        cause = "it is not UTF-8 text"
+    except ValidationError as error:
+        # A wrong version explains every other complaint, so it goes first.
+        first = min(error.errors(), key=lambda e: e["loc"] != ("version",))
+        cause = ": ".join([*map(str, first["loc"]), first["msg"]])
+    raise UserError(f"{path} is not a {kind} model from `eaacd tune --{kind}` ({cause}).")
+
+
+def logistic(log_odds: float) -> float:
+    return 0.5 * (1 + math.tanh(log_odds / 2))  # unlike exp, tanh cannot overflow
