@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 _TYPICAL_ROWS = 32  # oneDNN chooses the layout for these; any number of rows can use it
-_FEW_ROWS = range(2, 6)
+_FEW_ROWS = 8  # for each weight; with more, MKL and oneDNN catch up with `few_rows`
+_FEWEST_WEIGHTS = 2**23  # a smaller model would not repay the seconds that Numba compiles for
 
 
 def can_pack(weight: Tensor) -> bool:
@@ -33,14 +34,31 @@ def packed_linear(x: Tensor, packed: Tensor, bias: Tensor | None = None) -> Tens
 
 def head_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """With few rows and a weight as tall as an LM head, oneDNN is twice as fast as MKL."""
+    if bias is None and x.ndim == 2 and has_few_rows(x, weight[None], 1):
+        return _few_rows(x, weight[None], [0], [len(x)])
     if weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         return packed_linear(x, weight, bias)  # it takes a plain weight too
     return F.linear(x, weight, bias)
 
 
-def expert_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """For a real row and its shadow, MKL is twice as fast with the weight on the left."""
-    return (weight @ x.T).T if len(x) in _FEW_ROWS else F.linear(x, weight)
+def experts_linear(x: Tensor, weights: Tensor, used: list[int], counts: list[int]) -> Tensor:
+    """The next `counts[i]` rows of `x` through the expert `used[i]`."""
+    if has_few_rows(x, weights, len(used)):
+        return _few_rows(x, weights, used, counts)
+    pairs = zip(x.split_with_sizes(counts), used, strict=True)
+    return torch.cat([F.linear(rows, weights[expert]) for rows, expert in pairs])
+
+
+def has_few_rows(x: Tensor, weights: Tensor, used: int) -> bool:
+    """Whether each of the `used` weights meets more than one row on average, but only a few."""
+    is_large = weights.numel() >= _FEWEST_WEIGHTS and weights.is_contiguous()
+    return is_large and weights.dtype == torch.float32 and used < len(x) <= _FEW_ROWS * used
+
+
+def _few_rows(*arguments: Any) -> Tensor:
+    from eaacd_vllm.cpu.few_rows import few_rows_linear  # Numba is slow to import
+
+    return few_rows_linear(*arguments)
 
 
 def prepare_linear(layer: Any, remove_weight: bool) -> None:

@@ -1,22 +1,19 @@
 """The routed experts."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
 
-from eaacd_vllm.cpu.lone_rows import lone_rows, suits
-from eaacd_vllm.cpu.matmul import can_pack, expert_linear, pack, packed_linear
+from eaacd_vllm.cpu.matmul import can_pack, experts_linear, pack, packed_linear
 from eaacd_vllm.cpu.registry import op
 
 # vLLM passes one tensor for all of a layer's experts, which packed weights cannot be part of.
 # It gets a stand-in, by whose storage we find them.
 _PACKED: WeakKeyDictionary[UntypedStorage, list[Tensor]] = WeakKeyDictionary()
-_READABLE: WeakSet[UntypedStorage] = WeakSet()  # those of them that `lone_rows` can read
 
 
 @op("out")
@@ -24,9 +21,7 @@ def prepack_moe_weight(weight: Tensor, out: Tensor, isa: str) -> None:
     if can_pack(weight):
         # One NaN in the weight's shape takes no memory, and cannot be read by mistake.
         out.set_(weight.new_full((1,), math.nan).untyped_storage(), 0, weight.shape, (0, 0, 0))
-        _PACKED[out.untyped_storage()] = packed = [pack(expert) for expert in weight]
-        if suits(packed[0]):
-            _READABLE.add(out.untyped_storage())
+        _PACKED[out.untyped_storage()] = [pack(expert) for expert in weight]
     else:
         out.copy_(weight)
 
@@ -47,20 +42,13 @@ def cpu_fused_moe(
 ) -> None:
     if (activate := _ACTIVATIONS.get(activation)) is None:
         raise NotImplementedError(f"The CPU platform has no experts with {activation}.")
-    if len(x) == 1 and all(weight.untyped_storage() in _READABLE for weight in (gate_up, down)):
-        used = experts.tolist()[0]
-        hidden = activate(_project_lone(gate_up, gate_up_bias, used, x))
-        y = _project_lone(down, down_bias, used, hidden)
-        out.copy_(y.sum(0) if skip_weighting else weights @ y)
-        return
 
     # Sorted by expert, each one's tokens are a slice, and its weights are read once.
     chosen, order = experts.flatten().sort(stable=True)
     used, counts = (t.tolist() for t in chosen.unique_consecutive(return_counts=True))
     tokens = order // experts.shape[1]
-    inputs = x.index_select(0, tokens).split_with_sizes(counts)
-    hidden = activate(_project(gate_up, gate_up_bias, used, inputs))
-    y = _project(down, down_bias, used, hidden.split_with_sizes(counts)).float()
+    hidden = activate(_project(gate_up, gate_up_bias, used, counts, x.index_select(0, tokens)))
+    y = _project(down, down_bias, used, counts, hidden).float()
     if not skip_weighting:
         y *= weights.flatten()[order, None]
     out.copy_(torch.zeros(x.shape, dtype=torch.float32).index_add_(0, tokens, y))
@@ -77,23 +65,15 @@ def honour_expert_map(
 
 
 def _project(
-    weight: Tensor, bias: Tensor | None, used: list[int], inputs: Sequence[Tensor]
+    weight: Tensor, bias: Tensor | None, used: list[int], counts: list[int], x: Tensor
 ) -> Tensor:
-    """Each of `inputs` through its expert in `used`, concatenated."""
-    pairs = zip(inputs, used, strict=True)
+    """The next `counts[i]` rows of `x` through the expert `used[i]`."""
     if packed := _PACKED.get(weight.untyped_storage()):
-        parts = [packed_linear(rows, packed[expert]) for rows, expert in pairs]
+        pairs = zip(x.split_with_sizes(counts), used, strict=True)
+        y = torch.cat([packed_linear(rows, packed[expert]) for rows, expert in pairs])
     else:
-        parts = [expert_linear(rows, weight[expert]) for rows, expert in pairs]
-    if bias is not None:
-        parts = [part + bias[expert] for part, expert in zip(parts, used, strict=True)]
-    return torch.cat(parts)
-
-
-def _project_lone(weight: Tensor, bias: Tensor | None, used: list[int], x: Tensor) -> Tensor:
-    packed = _PACKED[weight.untyped_storage()]
-    y = lone_rows(x, [packed[expert] for expert in used])
-    return y if bias is None else y + bias[used]
+        y = experts_linear(x, weight, used, counts)
+    return y if bias is None else y + bias[used].repeat_interleave(torch.tensor(counts), dim=0)
 
 
 def _swiglu(x: Tensor) -> Tensor:

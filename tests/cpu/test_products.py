@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from eaacd_vllm.cpu import moe_ops
-from eaacd_vllm.cpu.matmul import prepare_linear
+from eaacd_vllm.cpu.matmul import has_few_rows, head_linear, prepare_linear
 from tests.support.server import environment
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 3e-2}
@@ -38,10 +38,19 @@ def test_the_head_projects_any_rows_and_keeps_its_weight(dtype, rows):
     assert torch.equal(head.weight, weight)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("rows", [2, 5])
+def test_a_large_head_projects_a_few_rows_in_our_own_loop(rows, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    weight, x = weights(8203, 1027, dtype=torch.float32), weights(rows, 1027, dtype=torch.float32)
+    assert has_few_rows(x, weight[None], 1)
+    assert_close(head_linear(x, weight), F.linear(x.double(), weight.double()))
+
+
 @each_dtype
 @pytest.mark.parametrize(
     ("rows", "size", "inner"),
-    [(1, 96, 32), (2, 96, 32), (40, 96, 32), (1, 576, 512), (1, 640, 450)],
+    [(1, 96, 32), (2, 96, 32), (40, 96, 32), (1, 640, 450), (5, 1702, 830)],
 )
 @pytest.mark.parametrize("skip_weighting", [False, True])
 def test_experts(dtype, rows, size, inner, skip_weighting):
