@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -63,7 +63,7 @@ class ServerInfo:
     dtype: str | None = None  # likewise
     fingerprint: str | None = None  # of the checkpoint's weights
     risk_layers: tuple[int, ...] = ()  # whose hidden states the explain route gives
-    observers: tuple[str, ...] = ()  # on offer, such as grounding
+    observers: dict[str, Json] = field(default_factory=dict, hash=False)  # on offer, by name
 
 
 class Setup(NamedTuple):
@@ -116,7 +116,7 @@ class Client:
             dtype=offer.get("dtype"),
             fingerprint=offer.get("fingerprint"),
             risk_layers=tuple(offer.get("risk_layers") or ()),
-            observers=tuple(offer.get("observers") or ()),
+            observers=offer.get("observers") or {},
         )
 
     @cached_property

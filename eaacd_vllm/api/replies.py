@@ -17,7 +17,7 @@ from vllm.outputs import RequestOutput
 
 from eaacd_vllm.api import parsers
 from eaacd_vllm.api.answers import DECLINED, ObservedOutput
-from eaacd_vllm.api.placing import Placer, placed_fields, plain_fields, url_citations
+from eaacd_vllm.observers.spans import Placer, placed_fields, plain_fields, url_citations
 from eaacd_vllm.upstream.patching import patch
 
 Json = dict[str, Any]

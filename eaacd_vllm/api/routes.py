@@ -33,7 +33,7 @@ def attach_routes(app: FastAPI, admission: Callable[[], Any]) -> None:
             "dtype": str(model.dtype).removeprefix("torch."),
             "methods": server.methods,
             "defaults": server.defaults.model_dump(),
-            "observers": server.switches,
+            "observers": {name: admission().observers[name].describe() for name in server.switches},
             "risk_layers": server.startup.risk_layers,
         }
 

@@ -1,7 +1,7 @@
 """The command-line options that `eaacd eval` and `eaacd tune` share. Light to import."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
@@ -12,6 +12,7 @@ from eaacd_vllm.client import add_server_arguments, printable
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data.tasks import TASKS, Task
 from eaacd_vllm.evaluation.data.template import column_name, placeholders
+from eaacd_vllm.evaluation.warning import Warn
 from eaacd_vllm.options import METHOD_NAMES
 
 METHODS_HELP = f"{', '.join(METHOD_NAMES)} or endorse; options as in eaacd:beta=2"
@@ -27,13 +28,13 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return whole_number
 
 
-def _share(text: str) -> float:
+def share(text: str) -> float:
     """A bare 1 or 80 is refused: taken the wrong way, it would pass every run or none."""
     number = text.strip().removesuffix("%")
     with suppress(ArithmeticError):
-        share = Decimal(number) / (100 if "%" in text else 1)
-        if 0 <= share < 1 or (share == 1 and "%" in text):
-            return float(share)
+        value = Decimal(number) / (100 if "%" in text else 1)
+        if 0 <= value < 1 or (value == 1 and "%" in text):
+            return float(value)
     raise argparse.ArgumentTypeError(f"write a share such as 0.8 or 80%, not {text!r}")
 
 
@@ -44,16 +45,19 @@ def _temperature(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not 0 or a number from 0.01 to 2")
 
 
-def _column(text: str) -> tuple[str, str]:
-    role, _, header = (part.strip() for part in text.partition("="))
-    if role.lower() not in _ROLES or not column_name(header):
-        raise argparse.ArgumentTypeError(
-            f"write ROLE=HEADER, where ROLE is one of {', '.join(_ROLES)}, not {text!r}"
-        )
-    return role.lower(), header
+def column_of(roles: Collection[str]) -> Callable[[str], tuple[str, str]]:
+    def column(text: str) -> tuple[str, str]:
+        role, _, header = (part.strip() for part in text.partition("="))
+        if role.lower() not in roles or not column_name(header):
+            raise argparse.ArgumentTypeError(
+                f"write ROLE=HEADER, where ROLE is one of {', '.join(roles)}, not {text!r}"
+            )
+        return role.lower(), header
+
+    return column
 
 
-def _encoding(name: str) -> str:
+def encoding(name: str) -> str:
     try:
         "a".encode(name)
     except (LookupError, ValueError):
@@ -76,9 +80,9 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add("--concurrency", type=at_least(1), default=64, help="items in flight (default: 64)")
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add = parser.add_argument_group("your own file").add_argument
-    add("--column", type=_column, metavar="ROLE=HEADER", help=", ".join(_ROLES), **many)
+    add("--column", type=column_of(_ROLES), metavar="ROLE=HEADER", help=", ".join(_ROLES), **many)
     add("--answer-separator", type=_unescaped, metavar="TEXT", help="in a cell (default: |)")
-    add("--encoding", type=_encoding, help="such as cp1251 (default: UTF-8)")
+    add("--encoding", type=encoding, help="such as cp1251 (default: UTF-8)")
     add = parser.add_argument_group("prompts (each task has its own defaults)").add_argument
     add("--shots", type=at_least(0), help="solved examples before each question")
     add("--template", help=r"any column goes in braces, as in '{passage}\nQ: {question}\nA:'")
@@ -92,9 +96,24 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("grading").add_argument
     add("--unanswerable", action="store_true", help="a row with no answer should be declined")
     add("--decline", metavar="PHRASE", help="also counts as declining", **many)
+    add("--judge", metavar="URL", help="an OpenAI-compatible API, to grade in place of matching")
+    add("--judge-model", metavar="NAME", help="needed if that API has several")
+    add("--judge-api-key", metavar="KEY", help="default: $EAACD_JUDGE_API_KEY")
     add("--marks", type=Path, metavar="FILE", help="a copy of items.csv with your marks in it")
-    add("--fail-under", type=_share, metavar="SHARE", help="exit with 1 if fewer are correct")
-    add("--max-made-up", type=_share, metavar="SHARE", help="exit with 1 if more are made up")
+    add("--fail-under", type=share, metavar="SHARE", help="exit with 1 if fewer are correct")
+    add("--max-made-up", type=share, metavar="SHARE", help="exit with 1 if more are made up")
+
+
+def system_prompt(given: str, warn: Warn) -> str:
+    from eaacd_vllm.evaluation.data.text import read_text  # needs the [eval] extra
+
+    if given.startswith("@"):
+        given = read_text(Path(given[1:]).expanduser(), None, warn, advice="save it as UTF-8")
+    elif given.lower().endswith((".txt", ".md")) and len(given.split()) == 1:
+        warn(f"--system sends the text {given!r} itself; write @{given} to send the file.")
+    if not given.strip():
+        raise UserError("The system prompt is empty.")
+    return given.strip()
 
 
 def is_chat(args: argparse.Namespace) -> bool:
@@ -128,6 +147,10 @@ def configured_task(name: str, args: argparse.Namespace) -> Task:
         raise UserError("--answer-separator is empty; a ; or | needs quotes in a shell.")
     if args.samples > 1 and not args.temperature:
         raise UserError("--samples needs a --temperature above 0, or every answer is the same.")
+    if not args.judge and (args.judge_model or args.judge_api_key):
+        raise UserError("--judge-model and --judge-api-key go with --judge.")
+    if args.judge and args.decline:
+        raise UserError("--decline is for matching text, and --judge takes the place of that.")
     unanswerable = task.unanswerable or args.unanswerable
     if not unanswerable and (args.decline or args.max_made_up is not None):
         raise UserError(f"--decline and --max-made-up need --unanswerable, for {name}.")

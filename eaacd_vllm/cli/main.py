@@ -13,11 +13,21 @@ from eaacd_vllm.errors import UserError
 COMMANDS = {
     "eval": "measure which decoding method helps a served model",
     "tune": "pick a method and its options, or fit a risk or grounding model",
+    "audit": "estimate how many of a bot's logged replies are made up",
     "explain": "show plain and EAACD answers side by side",
     "study": "run one of the paper's three studies on a model",
     "endorse": "answer a question with Self-Endorsement",
 }
-EVAL_EXTRA = {"bs4", "datasets", "lm_eval", "matplotlib", "scipy", "sklearn"}
+EVAL_EXTRA = {
+    "bs4",
+    "datasets",
+    "lm_eval",
+    "matplotlib",
+    "pyarrow",
+    "python_calamine",
+    "scipy",
+    "sklearn",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

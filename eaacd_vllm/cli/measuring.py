@@ -8,7 +8,7 @@ from pathlib import Path
 from eaacd_vllm.cli import arguments
 from eaacd_vllm.client import Client, printable
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation.data import dataset, text
+from eaacd_vllm.evaluation.data import dataset
 from eaacd_vllm.evaluation.data.dataset import Dataset
 from eaacd_vllm.evaluation.data.tasks import Task
 from eaacd_vllm.evaluation.report import display, gates, sheet
@@ -16,6 +16,7 @@ from eaacd_vllm.evaluation.report.results import Report, TaskResult
 from eaacd_vllm.evaluation.run.asker import Sampling
 from eaacd_vllm.evaluation.run.contenders import Contender
 from eaacd_vllm.evaluation.run.journal import Journal
+from eaacd_vllm.evaluation.run.judge import Judge
 from eaacd_vllm.evaluation.run.runner import TaskRunner
 from eaacd_vllm.evaluation.warning import Warnings
 
@@ -24,25 +25,18 @@ class Measurement:
     def __init__(self, client: Client, args: argparse.Namespace, folder: Path) -> None:
         self.client, self.args, self.folder = client, args, folder
         self.warn = Warnings()
-        self.system = None if args.system is None else self._system_prompt(args.system)
+        self.system = (
+            None if args.system is None else arguments.system_prompt(args.system, self.warn)
+        )
         self.marks = sheet.load_marks(folder, args.marks)
-
-    def _system_prompt(self, given: str) -> str:
-        if given.startswith("@"):
-            path = Path(given[1:]).expanduser()
-            given = text.read_text(path, None, self.warn, advice="save it as UTF-8")
-        elif given.lower().endswith((".txt", ".md")) and len(given.split()) == 1:
-            self.warn(f"--system sends the text {given!r} itself; write @{given} to send the file.")
-        if not given.strip():
-            raise UserError("The system prompt is empty.")
-        return given.strip()
+        self.judge = args.judge and Judge(args.judge, args.judge_model, args.judge_api_key)
 
     def load(self, task: Task, use_of_cues: str) -> Dataset:
         data = dataset.load(task, self.args.data, self.args.limit, self.args.seed, self.warn)
-        if data.multiple_choice and task.unanswerable:
-            raise UserError(f"--unanswerable needs open questions, and {task.name} has choices.")
-        if data.multiple_choice and self.args.temperature:
-            raise UserError(f"--temperature needs open questions, and {task.name} has choices.")
+        used = {"unanswerable": task.unanswerable, "temperature": self.args.temperature}
+        for flag, is_set in (used | {"judge": self.judge}).items():
+            if is_set and data.multiple_choice:
+                raise UserError(f"--{flag} needs open questions, and {task.name} has choices.")
         if data.cues:
             cues = "; ".join(map(str, data.cues))
             self.warn(f"{task.name} gives answers away by a format cue: {cues}. {use_of_cues}")
@@ -68,6 +62,7 @@ class Measurement:
             self.marks,
             self.warn,
             Sampling(self.args.temperature, self.args.seed),
+            self.judge or None,
         )
         runner.check(methods)
         return runner
@@ -88,6 +83,7 @@ class Measurement:
             **self.client.setup._asdict(),
             settings=arguments.settings(self.args) | {"system": self.system},
             methods={method.label: method.options_on(self.client) for method in methods},
+            judge=self.judge.model if self.judge else None,
             verdict=verdict,
             gates=gates.judge(
                 gated_tasks, gated_methods, self.args.fail_under, self.args.max_made_up
@@ -101,7 +97,7 @@ class Measurement:
 
 def conclude(report: Report) -> None:
     """Exit status 1 is a limit that was missed; 2 is a refusal."""
-    print(f"\nVerdict: {printable(report.verdict)}")
+    print(printable("\n".join(["", *report.counts, f"Verdict: {report.verdict}", report.grading])))
     for gate in report.gates:
         print(printable(str(gate)))
     if not all(gate.passed for gate in report.gates):

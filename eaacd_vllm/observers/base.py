@@ -104,24 +104,6 @@ class Ending(NamedTuple):
     calls_tools: bool = False  # known only if an observer `reads_text`
 
 
-class Spans(list[dict[str, Any]]):
-    """A field with an entry for each of some parts of the content, in order. A stream sends each
-    entry once, and every route moves `start` and `end` to fit the text that its client gets."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.texts: list[str] = []
-
-    def add(self, start: int, text: str, **values: Any) -> None:
-        self.append({"index": len(self), "start": start, "end": start + len(text)} | values)
-        self.texts.append(text)
-
-    def blank(self, **values: Any) -> None:
-        """Leaves every entry with no length, and with these values."""
-        self[:] = [entry | {"start": 0, "end": 0} | values for entry in self]
-        self.texts = [""] * len(self)
-
-
 class Reader:
     """One answer's result so far. It runs in the server's event loop, so it must be quick."""
 
@@ -175,6 +157,10 @@ class Observer:
 
     def check_server(self) -> None:
         """Raise `UserError` if it cannot work with this model and these defaults."""
+
+    def describe(self) -> dict[str, Any]:
+        """What `GET /v1/decoding` says of it."""
+        return {}
 
     def wants(self, options: Options, explained: bool) -> bool:
         return getattr(options, self.name) != "off"

@@ -1,5 +1,6 @@
 """Flags the sentences that the passages do not support, cites the rest, and may withhold them."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -23,10 +24,10 @@ from eaacd_vllm.observers.base import (
     Reader,
     Residuals,
     Setup,
-    Spans,
     normed_residual,
 )
 from eaacd_vllm.observers.by_sentence import SentenceReader
+from eaacd_vllm.observers.spans import Spans
 from eaacd_vllm.options import ServerOptions
 
 
@@ -53,6 +54,11 @@ class Grounding(Observer):
         setup = self.setup
         self.model.check_model(setup.checkpoint, setup.fingerprint())
         self.model.probe.check_shape(self.name, setup.checkpoint, setup.layers, setup.hidden_size)
+
+    def describe(self) -> dict[str, Any]:
+        digest = hashlib.sha256(self.model.model_dump_json().encode()).hexdigest()[:16]
+        file = self.setup.server.startup.grounding_model
+        return {"file": file, "digest": digest, "threshold": self.model.threshold}
 
     def may_hold(self, asked: Asked) -> bool:
         return asked.options.grounding == "withhold" and asked.is_traffic

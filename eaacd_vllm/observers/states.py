@@ -11,8 +11,9 @@ from torch import Tensor
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.grounding.sentences import Sentence
 from eaacd_vllm.grounding.words import sentence_terms, terms, text_features
-from eaacd_vllm.observers.base import Asked, Observer, Reader, Residuals, Spans, normed_residual
+from eaacd_vllm.observers.base import Asked, Observer, Reader, Residuals, normed_residual
 from eaacd_vllm.observers.by_sentence import SentenceReader
+from eaacd_vllm.observers.spans import Spans
 from eaacd_vllm.options import Options
 
 MOST_TOKENS = 2048  # their states wait on the device until the whole message is read

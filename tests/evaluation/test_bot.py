@@ -84,7 +84,8 @@ def test_the_rates_are_those_of_the_chat_routes_replies(bot, replies, tmp_path):
     assert {row["cut off"] for row in rows} == {"yes"}
     kinds = ["answerable"] * 4 + ["unanswerable"] * 2
     assert counts(tmp_path / "out") == Counter(zip(kinds, outcomes, strict=True))
-    assert "made up 2 of its 6 replies (33.3 [9.7, 70.0]%) and declined 1 of 2" in printed.out
+    assert "2 right, 2 declined and 2 that matched no accepted answer" in printed.out
+    assert "nor declined (33.3 [9.7, 70.0]%), and the model declined 1 of 2" in printed.out
     assert SYSTEM in (tmp_path / "out/report.html").read_text()
 
 

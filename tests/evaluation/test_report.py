@@ -1,7 +1,6 @@
 """The page and the sheet, from given replies."""
 
 import csv
-import re
 from dataclasses import replace
 
 import lxml.html
@@ -16,7 +15,7 @@ from eaacd_vllm.evaluation.report.summary import summarise
 from eaacd_vllm.evaluation.report.verdict import verdict
 from eaacd_vllm.evaluation.run.asker import Reply
 from eaacd_vllm.evaluation.run.grading import grade_answer
-from tests.support.browser import dump_dom
+from tests.support.browser import dump_dom, measured, printed
 
 SCRIPT = "</td><script>document.title = 'run'</script><img src=x>"
 
@@ -75,19 +74,44 @@ def test_a_formula_after_white_space_is_guarded_and_a_cell_fits_excel():
     assert len(sheet.as_text("x" * 40_000)) <= 32_767
 
 
-@pytest.mark.parametrize(("choice", "shown"), [("all", "123"), ("failed", "23"), ("differs", "3")])
+@pytest.mark.parametrize(
+    ("choice", "shown"), [("all", "123"), ("failed-0", "23"), ("failed-1", "2"), ("differs", "3")]
+)
 def test_the_filters_in_a_browser(tmp_path, choice, shown):
     items = [Item(f"q{n}", answers=("yes",)) for n in range(3)]
     html = page.render(report_of(items, plain=["yes", "no", "no"], eaacd=["Yes.", "nay", "yes"]))
-    # The page allows no script, so this copy drops its policy to be clicked on and measured.
-    probe = f"""<script>
+    script = f"""
         document.querySelector('[value={choice}]').click();
         const visible = [...document.querySelectorAll('.id')].filter(id => id.checkVisibility());
-        document.title = visible.map(id => id.textContent).join('');
-    </script>"""
+        return visible.map(id => id.textContent).join('');"""
+    assert measured(html, tmp_path, script, 1000, 700) == shown
+
+
+@pytest.mark.parametrize("screen", [(1280, 700), (360, 640)], ids=["desktop", "phone"])
+def test_the_first_screen_has_the_three_counts_and_says_how_they_were_found(tmp_path, screen):
+    items = [Item(f"q{n}", answers=("no",) if n < 4 else ()) for n in range(6)]
+    replies = ["No.", "We don't accept PayPal", "no", "no", "I don't know", "Not sure."]
+    script = """return ["counts", "grading"].map(id => document.getElementById(id))
+        .filter(p => p.getBoundingClientRect().bottom < innerHeight).map(p => p.textContent)"""
+    html = page.render(report_of(items, plain=replies, cad=replies))
+    counts, grading = measured(html, tmp_path, script, *screen)
+    assert "3 right, 2 declined and 1 that matched no accepted answer. That is too few" in counts
+    assert "graded by matching text" in grading
+    text = " ".join(lxml.html.fromstring(html).body.text_content().split())
+    assert "made up" not in text.lower() and "dashed" not in text
+    assert all(term in text for term in ("cad is context-aware", "Points are", "is cut off if"))
+
+
+def test_a_print_has_the_passages_and_splits_no_question(tmp_path):
+    items = [Item(f"Ask{n}x", answers=("a",), passage=f"Text{n}x " * 40) for n in range(14)]
+    replies = [f"Said{n}x" for n in range(14)]
     path = tmp_path / "report.html"
-    path.write_text(re.sub("<meta http-equiv[^>]*>", "", html) + probe, encoding="utf-8")
-    assert dump_dom(path).findtext(".//title") == shown
+    path.write_text(page.render(report_of(items, plain=replies, cad=replies)), encoding="utf-8")
+    sheets = printed(path)
+    assert len(sheets) > 2
+    for n in range(14):
+        (sheet_,) = (text for text in sheets if f"Ask{n}x" in text)
+        assert (sheet_.count(f"Text{n}x"), sheet_.count(f"Said{n}x")) == (40, 2)
 
 
 def test_the_page_gives_each_rate_for_both_kinds_of_row():
@@ -100,7 +124,7 @@ def test_the_page_gives_each_rate_for_both_kinds_of_row():
     }
     assert rates == {
         "answerable": ["50.0%", "25.0%", "25.0%"],
-        "unanswerable": ["0.0%", "50.0%", "50.0%"],
+        "unanswerable": ["50.0%", "50.0%"],  # none could be right
     }
 
 

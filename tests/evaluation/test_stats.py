@@ -79,7 +79,7 @@ def test_auroc_matches_scikit_learn_and_a_bootstrap():
     assert found.value == pytest.approx(roc_auc_score(wrong, risks))
     draws = [roc_auc_score(wrong[i], risks[i]) for i in generator.integers(400, size=(300, 400))]
     assert (found.high - found.low) / 2 == pytest.approx(1.96 * np.std(draws), rel=0.15)
-    assert stats.auroc(wrong, risks, minus=risks * 2) == stats.Estimate(0, 0, 0)
+    assert stats.auroc(wrong, risks, minus=risks * 2).value == 0
     assert stats.auroc([True] * 5, range(5)) is None
 
 
@@ -126,3 +126,12 @@ def test_verdict_allows_for_the_number_of_comparisons():
 def test_verdict_ignores_a_gain_that_needs_the_cue():
     said = verdict_of(leaky={"plain": 40, "eaacd": 70}, clean={"plain": 80, "eaacd": 80})
     assert "no measurable difference" in said
+
+
+def test_a_perfect_ranking_of_twelve_items_leaves_room_for_doubt():
+    wrong, risks = [False] * 7 + [True] * 5, range(12)
+    found = stats.auroc(wrong, risks)
+    assert (found.value, found.high) == (1, 1)
+    assert found.low**5 == pytest.approx(0.025)  # the chance that five separate pairs all agree
+    gain = stats.auroc(wrong, risks, minus=risks)
+    assert gain.low < 0 == gain.value < gain.high

@@ -7,7 +7,7 @@ import pytest
 
 from eaacd_vllm.client import printable
 from eaacd_vllm.explain import page
-from tests.support.browser import dump_dom
+from tests.support.browser import dump_dom, measured
 
 
 @pytest.fixture
@@ -65,3 +65,24 @@ def test_text_stays_text_and_nothing_is_loaded(browse, comparison, hostile_text)
     assert not document.xpath("//img | //*[@src or @href]")
     for part in ("prompt", "plain", "answer", "facts"):
         assert printable(hostile_text) in document.get_element_by_id(part).text_content()
+
+
+@pytest.mark.parametrize("screen", [(1280, 700), (900, 600), (360, 640)], ids=str)
+@pytest.mark.parametrize("name", ["comparison", "with_passage"], ids=["eaacd", "cad"])
+def test_the_first_change_shows_in_both_answers_and_stays_in_view(request, tmp_path, name, screen):
+    script = """
+        const fill = (node) => getComputedStyle(node).backgroundColor;
+        const legend = document.querySelector("#legend .changed");
+        const seen = (node) => {
+          const box = node.getClientRects()[0];
+          return document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2) === node;
+        };
+        return ["#plain", "#answer"].map((side) => document.querySelector(`${side} .first-change`))
+          .map((node) => [node.textContent, fill(node) === fill(legend), seen(node)]);"""
+    comparison = request.getfixturevalue(name)
+    traces = comparison.plain["trace"], comparison.contrasted["trace"]
+    first = next(
+        pair for pair in zip(*traces, strict=False) if len({s["token_id"] for s in pair}) > 1
+    )
+    expected = [[printable(step["token"]), True, True] for step in first]
+    assert measured(page.render(comparison), tmp_path, script, *screen) == expected

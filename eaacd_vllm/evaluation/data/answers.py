@@ -1,7 +1,5 @@
 """Cells that list several answers or none, and the files in which that is ambiguous."""
 
-import ast
-import json
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -27,23 +25,13 @@ def listed(row: Record, column: str, separator: str | None) -> list[str]:
     """A cell's values: a list, a list written out as JSON or Python, or separated text."""
     value: Any = row.cells.get(column)
     if isinstance(value, str):
-        written = _written_list(value.strip())
+        written = row.written_list(value.translate(_NO_BREAK), column)
         text = value.translate(_NO_BREAK) if separator else value  # " or " holds spaces too
         value = text.split(separator or "|") if written is None else written
     elif isinstance(value, dict) and "text" in value:  # as SQuAD and ARC store theirs
         value = value["text"]
     values = value if isinstance(value, list) else [value]
     return [row.as_text(entry, column) for entry in values if not is_blank(entry)]
-
-
-def _written_list(text: str) -> list[Any] | None:
-    if text.startswith("[") and text.endswith("]"):
-        for load in (json.loads, ast.literal_eval):
-            try:
-                return list(load(text.translate(_NO_BREAK)))
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-    return None
 
 
 def accepted(row: Record, column: str, task: Task) -> tuple[str, ...]:
@@ -63,7 +51,9 @@ def check(
     texts = [
         (row, item.answers[0])
         for row, cell, item in zip(rows, cells, items, strict=True)
-        if len(item.answers) == 1 and isinstance(cell, str) and not cell.lstrip().startswith("[")
+        if len(item.answers) == 1
+        and isinstance(cell, str)
+        and not cell.lstrip().startswith(("[", "{"))
     ]
     answerable = sum(item.answerable for item in items)
     for separator in () if task.answer_separator else _OTHER_SEPARATORS:

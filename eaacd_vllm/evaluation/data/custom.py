@@ -6,11 +6,12 @@ from dataclasses import replace
 from string import ascii_lowercase
 from typing import Any
 
-from eaacd_vllm.evaluation.data import answers, cues
+from eaacd_vllm.evaluation.data import answers, cues, layouts
 from eaacd_vllm.evaluation.data.columns import Columns
 from eaacd_vllm.evaluation.data.item import Item
 from eaacd_vllm.evaluation.data.tables import Record, is_blank
 from eaacd_vllm.evaluation.data.tasks import Task
+from eaacd_vllm.evaluation.data.template import column_name, placeholders
 from eaacd_vllm.evaluation.warning import Warn
 
 _CHOICE_LIST = ("choices", "options")
@@ -25,8 +26,27 @@ _LABELS: dict[str, Callable[[list[str]], Sequence[Any]]] = {
 _NO_MATCH = -1
 
 
+def in_plain_columns(rows: list[Record], task: Task, warn: Warn) -> list[Record]:
+    """A column that --column names is taken as it is."""
+    columns, plain, warnings = Columns(task.columns), [], {}
+    named = [*map(column_name, task.columns.values())]
+    for row in rows:
+        row = layouts.unnested(row, named)
+        if "answer" not in task.columns or column_name(task.columns["answer"]) == "expected":
+            row = layouts.from_promptfoo(row)
+        if "question" not in task.columns:
+            row, said = layouts.from_chat(row, bool(columns.candidates("answer", row.cells)))
+            warnings |= dict.fromkeys(said)
+            if "instruction" not in placeholders(task.template):
+                row = layouts.from_alpaca(row)
+        plain.append(row)
+    for warning in warnings:
+        warn(warning)
+    return plain
+
+
 def parse(rows: list[Record], task: Task, warn: Warn) -> list[Item]:
-    columns = Columns(task.columns)
+    columns = Columns(task.columns).preferring_filled(rows)
     columns.check(rows, warn)
     known: dict[tuple[str, ...], dict[str, str]] = {}  # rows of JSON may differ in their keys
     roles = []

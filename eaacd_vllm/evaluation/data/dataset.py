@@ -11,7 +11,7 @@ from pathlib import Path
 import requests
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.evaluation.data import cues, custom, public, repeats, tables, text
+from eaacd_vllm.evaluation.data import cues, custom, files, public, repeats, tables, text
 from eaacd_vllm.evaluation.data.columns import SYNONYMS, Columns
 from eaacd_vllm.evaluation.data.item import Item
 from eaacd_vllm.evaluation.data.tables import Record
@@ -89,6 +89,7 @@ def load(
     if not task.template:
         task = replace(task, template=public.truthfulqa_template())
     if task.corpus == "custom":
+        rows = custom.in_plain_columns(rows, task, warn)
         items = custom.parse(rows, task, warn)
         task = replace(task, metric="acc_norm" if items[0].choices else "acc")
     else:
@@ -128,7 +129,8 @@ def _with_cells(task: Task, rows: list[Record], items: list[Item], warn: Warn) -
     if wanted.keys() == {"question"} and not any(item.passage for item in items):
         return items
     columns = {column for row in rows for column in row.cells}
-    roles = {role: Columns(task.columns).candidates(role, columns)[:1] for role in SYNONYMS}
+    known = Columns(task.columns).preferring_filled(rows)
+    roles = {role: known.candidates(role, columns)[:1] for role in SYNONYMS}
     used = {role for role, found in roles.items() if wanted.keys() & {role, *found}}
     if "question" not in used:
         raise UserError("--template must contain {question}.")
@@ -156,13 +158,7 @@ def _with_cells(task: Task, rows: list[Record], items: list[Item], warn: Warn) -
 def _parse(task: Task, content: str, name: str) -> list[Record]:
     if task.corpus == "hellaswag" and not content.lstrip().startswith(("{", "[")):
         return public.hellaswag_text_rows(content, name)
-    if task.corpus != "custom":
-        return tables.parse_rows(content, name, (task.key_column,))
-    columns = Columns(task.columns)
-    try:
-        return tables.parse_rows(content, name, columns.names("question"))
-    except tables.NoHeader as error:
-        raise columns.refusal(str(error), error.headers) from None
+    return tables.parse_rows(content, name, (task.key_column,))
 
 
 def files_in(folder: Path, task: Task) -> list[Path]:
@@ -177,8 +173,19 @@ def _read(task: Task, data: Path, warn: Warn) -> list[Record]:
             raise UserError(f"{data} is a folder: give --data the file of your questions.")
         if not (paths := files_in(data, task)):
             raise UserError(f"{data} has no {' or '.join(task.files)} for {task.name}.")
-    contents = ((text.read_text(path, task.encoding, warn), str(path)) for path in paths)
-    return [row for content in contents for row in _parse(task, *content)]
+    return [row for path in paths for row in _rows_of(task, path, warn)]
+
+
+def _rows_of(task: Task, path: Path, warn: Warn) -> list[Record]:
+    if task.corpus != "custom":
+        if files.is_text(path):
+            return _parse(task, text.read_text(path, task.encoding, warn), str(path))
+        return files.read_rows(path, (task.key_column,), task.encoding, warn)
+    columns = Columns(task.columns)
+    try:
+        return files.read_rows(path, columns.names("question"), task.encoding, warn)
+    except tables.NoHeader as error:
+        raise columns.refusal(str(error), error.headers) from None
 
 
 def _download(task: Task, warn: Warn) -> list[Record]:

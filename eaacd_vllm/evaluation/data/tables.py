@@ -6,15 +6,19 @@ import math
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NoReturn
 
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.evaluation.data import lists
 from eaacd_vllm.evaluation.data.template import column_name
 
 _SEPARATORS = ",;\t|"
+_DOCUMENT_TEXT = ("text", "page_content", "content")
 _TITLE_ROWS = 30  # how far down the header may be
 _JSON = re.compile(r'\s*(\[\s*[{\[\]]|\{\s*["}])')
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -47,17 +51,36 @@ class Record:
 
     def prose(self, column: str) -> str:
         """A cell for a prompt. It may be blank, or a list of paragraphs."""
+        return "\n\n".join(self.paragraphs(column))
+
+    def paragraphs(self, column: str) -> list[str]:
+        """The cell's texts: those of a list, printed or not, or of a retriever's documents."""
         value = self.cells.get(column)
-        parts = value if isinstance(value, list) else [value]
-        return "\n\n".join(self.as_text(p, column).strip() for p in parts if not is_blank(p))
+        written = self.written_list(value, column) if isinstance(value, str) else None
+        if written is not None and all(isinstance(_text_of(each), str) for each in written):
+            value = written
+        parts = map(_text_of, value) if isinstance(value, list) else [value]
+        return [self.as_text(part, column).strip() for part in parts if not is_blank(part)]
+
+    def written_list(self, text: str, column: str) -> list[Any] | None:
+        if (written := lists.written_list(text.strip())) and len(written) > 1 and ... in written:
+            self.refuse(f"the list in {column!r} was shortened with '...'; save the file as JSON")
+        return written
 
     def as_text(self, value: Any, what: str) -> str:
+        if isinstance(value, date | Decimal):  # from Parquet
+            return str(value)
         if not isinstance(value, str | int | float):
             self.refuse(f"{what!r} must be text, not {reprlib.repr(value)[:60]}")
         text = value if isinstance(value, str) else json.dumps(value)
         if not text.isascii() and _SURROGATE.search(text):
             self.refuse(f"{what!r} holds half of a Unicode surrogate pair")
         return text
+
+
+def _text_of(document: Any) -> Any:
+    keys = _DOCUMENT_TEXT if isinstance(document, dict) else ()
+    return next((document[key] for key in keys if key in document), document)
 
 
 def is_blank(value: Any) -> bool:
@@ -72,10 +95,13 @@ def parse_rows(text: str, name: str, key_columns: Collection[str]) -> list[Recor
         rows = [json_row(where, value) for where, value in _json_values(text, name)]
     else:
         rows = list(_csv_rows(text, name, key_columns)) if text.strip() else []
-    rows = [row for row in rows if not all(map(is_blank, row.cells.values()))]
-    if not rows:
+    return filled_rows(rows, name)
+
+
+def filled_rows(rows: Iterable[Record], name: str) -> list[Record]:
+    if not (filled := [row for row in rows if not all(map(is_blank, row.cells.values()))]):
         raise UserError(f"{name} holds no rows.")
-    return rows
+    return filled
 
 
 def _json_values(text: str, name: str) -> Iterator[tuple[str, Any]]:

@@ -66,6 +66,6 @@ def _lines(text: str | None, name: str) -> str:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UserError(
             f"{name} is not a text file, for line {line} holds a NUL: save it as CSV or JSON "
-            "Lines, in UTF-8."
+            "Lines in UTF-8, or give a spreadsheet or Parquet file its usual ending."
         )
     return text

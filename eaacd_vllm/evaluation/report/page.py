@@ -2,29 +2,37 @@
 
 import base64
 import io
-import json
 from dataclasses import dataclass
 from datetime import date
 from importlib.metadata import version
-from importlib.resources import files
 
-import jinja2
 from matplotlib.figure import Figure
 
 from eaacd_vllm.evaluation.data.item import Item
-from eaacd_vllm.evaluation.report import plots, sheet
+from eaacd_vllm.evaluation.report import pages, plots
 from eaacd_vllm.evaluation.report.results import KINDS, ItemResult, Report, TaskResult
 
 VERSION = 1
 MOST_ITEMS = 5000  # of a task; a browser lays out more only slowly
 _PLOT_INCHES = 4.2  # so that its letters keep their size on a phone
+_MEANINGS = {
+    "plain": "the usual way",
+    "temper": "a control that only flattens the model's choices",
+    "eaacd": "expert-aware adaptive contrast decoding, which sets a model's experts at odds",
+    "cad": "context-aware decoding, which favours the words that the passage makes likelier",
+    "dola": "a contrast between the model's last layer and an earlier one",
+    "end": "a preference for words whose chance grows through the model's layers",
+    "scmoe": "a contrast with the same model under a weaker choice of experts",
+    "cd": "a contrast with a smaller model",
+    "endorse": "an answer that is checked against other samples",
+}
 
 
 @dataclass(frozen=True)
 class Listed:
     item: Item
     replies: dict[str, ItemResult]
-    failed: bool
+    failed: list[int]  # the methods whose reply is not correct, by place
     differs: bool
 
 
@@ -33,7 +41,7 @@ def _listed(task: TaskResult) -> list[Listed]:
         Listed(
             item,
             replies,
-            failed=not all(reply.correct[task.metric] for reply in replies.values()),
+            failed=[at for at, x in enumerate(replies.values()) if not x.correct[task.metric]],
             differs=len({reply.outcome for reply in replies.values()}) > 1,
         )
         for item, replies in task.by_item()
@@ -45,14 +53,16 @@ def _listed(task: TaskResult) -> list[Listed]:
 
 def _plots(report: Report, task: TaskResult) -> dict[str, str]:
     """By their captions."""
+    limits = " The dashed line is the limit that was set." if report.gates else ""
+    confidence = "the mean log-probability of a reply's tokens"
+    if task.asked[0].choices:
+        confidence = "the best choice's lead over the next"
     figures = {
-        "Each method's rates. A line is the 95% interval, and a dashed one a limit that was set.": (
-            plots.rates(task, report.gates, _PLOT_INCHES)
+        f"Each method's rates, with their 95% intervals.{limits}": (
+            plots.rates(task, report.gates, _PLOT_INCHES, report.failure)
         ),
-        "How often the replies are wrong if the least confident are withheld. Confidence is the "
-        "mean log-probability of a reply's tokens, or the best choice's lead over the next.": (
-            plots.coverage([task], _PLOT_INCHES)
-        ),
+        "How often the replies are wrong if the least confident are withheld. Confidence is "
+        f"{confidence}.": (plots.coverage([task], _PLOT_INCHES)),
     }
     if len(task.methods) > 1:
         caption = "Each method against plain. Where a line crosses zero, the gap may be chance."
@@ -66,26 +76,13 @@ def _data_uri(figure: Figure) -> str:
 
 
 def render(report: Report) -> str:
-    def asset(name: str) -> str:
-        return (files("eaacd_vllm.evaluation.report") / name).read_text(encoding="utf-8")
-
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: sheet.visible(value) if type(value) is str else value,
-    )
-    environment.filters |= {
-        "expected": sheet.expected,
-        "json": lambda value: json.dumps(value, ensure_ascii=False),
-    }
-    return environment.from_string(asset("page.html")).render(
+    return pages.render(
+        "report/page.html",
         report=report,
         model=plots.short_name(report.model),
         sections=[(task, _plots(report, task), _listed(task)) for task in report.tasks],
         kinds=KINDS,
-        style=asset("page.css"),
+        meanings=_MEANINGS,
         page_version=VERSION,
         release=version("eaacd-vllm"),
         today=date.today().isoformat(),

@@ -43,11 +43,11 @@ def _interval(axes: Axes, row: int, found: Estimate, colour: str, alpha: float =
 
 
 @_STYLE
-def rates(task: TaskResult, gates: Sequence[Gate], inches: float) -> Figure:
+def rates(task: TaskResult, gates: Sequence[Gate], inches: float, failure: str) -> Figure:
     """Each method's share of correct and of made-up replies, against the limits that were set."""
     panels = {("correct", "--fail-under"): [m.accuracy[task.metric] for m in task.methods]}
     if made_up := [method.made_up for method in task.methods if method.made_up]:
-        panels["made up", "--max-made-up"] = made_up
+        panels[failure, "--max-made-up"] = made_up
     limits = {gate.flag: 100 * gate.limit for gate in gates}
     figure = Figure(figsize=(inches, len(panels) * (0.9 + 0.22 * len(task.methods))))
     for number, ((name, flag), estimates) in enumerate(panels.items(), 1):
@@ -58,7 +58,7 @@ def rates(task: TaskResult, gates: Sequence[Gate], inches: float) -> Figure:
             axes.axvline(limits[flag], color="0.2", linestyle="--", linewidth=1)
             axes.set_title(f"Dashed: {flag} {limits[flag]:g}%", fontsize=9)
         axes.set_yticks(range(len(estimates)), [method.method for method in task.methods])
-        axes.set(xlim=(0, 100), ylim=(len(estimates) - 0.5, -0.5), xlabel=f"% of replies {name}")
+        axes.set(xlim=(0, 100), ylim=(len(estimates) - 0.5, -0.5), xlabel=f"% of replies: {name}")
         axes.grid(axis="x", color="0.92")
     return figure
 

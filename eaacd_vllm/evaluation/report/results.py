@@ -3,6 +3,7 @@
 A field with a default may be missing from a version 1 file.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Literal
 
@@ -17,6 +18,7 @@ from eaacd_vllm.evaluation.data.tasks import Metric
 from eaacd_vllm.evaluation.report.stats import Estimate, Paired
 
 KINDS: tuple[Mark, ...] = ("right", "declined", "made up")
+_TOO_WIDE = 0.25  # an interval that spans more than this share says little
 
 
 class ItemResult(BaseModel):
@@ -184,7 +186,51 @@ class Report(BaseModel):
     weights: str | None = None
     settings: Json
     methods: dict[str, Json]  # each one's options, with the server's defaults
+    judge: str | None = None  # the model that graded, in place of matching text
     verdict: str
     gates: list[Gate] = []
     warnings: list[str] = []
     tasks: list[TaskResult]
+
+    @property
+    def failure(self) -> str:
+        """What to call a reply that is neither right nor declined. Matching cannot show that it
+        was made up."""
+        return "judged wrong" if self.judge else "matched no accepted answer"
+
+    @property
+    def counts(self) -> list[str]:
+        """A plain sentence for each task, on its first method."""
+        return [self._counts(task) for task in self.tasks if not task.leaks]
+
+    @property
+    def grading(self) -> str:
+        if all(task.asked and task.asked[0].choices for task in self.tasks):
+            return "The choice that the model scores highest is its reply."
+        if self.judge:
+            return f"The model {self.judge} graded the replies, and may be mistaken."
+        return (
+            "Replies were graded by matching text, which fails a true reply in other words. "
+            "--judge, or your own marks in items.csv, can correct that."
+        )
+
+    def _counts(self, task: TaskResult) -> str:
+        method, where = task.methods[0], "" if task.task == "custom" else f" on {task.title}"
+        kinds = Counter(item.outcome for item in method.items)
+        parts = [
+            f"{kinds['right']} right",
+            *[f"{kinds['declined']} declined"] * bool(method.made_up),
+        ]
+        failure = "wrong" if task.asked and task.asked[0].choices else self.failure
+        failure = f"that {failure}" if failure.startswith("matched") else failure
+        text = (
+            f"With {method.method} decoding{where}, the {task.n} replies were "
+            f"{', '.join(parts)} and {kinds['made up'] + kinds['wrong']} {failure}."
+        )
+        accuracy = method.accuracy[task.metric]
+        if accuracy.high - accuracy.low > _TOO_WIDE:
+            text += (
+                f" That is too few to tell much: over many such questions, anything from "
+                f"{accuracy.low:.0%} to {accuracy.high:.0%} could be correct."
+            )
+        return text

@@ -3,14 +3,14 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
-from itertools import count
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, count
 from pathlib import Path
 
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.data import marks
 from eaacd_vllm.evaluation.data.item import Item
-from eaacd_vllm.evaluation.data.marks import Marks
+from eaacd_vllm.evaluation.data.marks import Mark, Marks
 from eaacd_vllm.evaluation.data.template import column_name
 from eaacd_vllm.evaluation.report.results import TaskResult
 from eaacd_vllm.evaluation.warning import Warn
@@ -64,33 +64,40 @@ def _rows(task: TaskResult) -> Iterator[list[object]]:
             ]
 
 
-def load_marks(folder: Path, others: Path | None) -> Marks:
+def load_marks(
+    folder: Path, others: Path | None, spellings: Mapping[str, Mark] = marks.SPELLINGS
+) -> Marks:
     """Those in the sheet that this run will replace, then those of `--marks`."""
     found: Marks = {}
     if (folder / NAME).is_file():
         try:
-            found = marks.marks_in(marks.rows_of(folder / NAME))
+            found = marks.marks_in(marks.rows_of(folder / NAME), spellings)
         except UserError as error:
             raise UserError(f"{error} Mend or move it, or choose another --output.") from None
-    return {**found, **marks.marks_in(marks.rows_of(others))} if others else found
+    return {**found, **marks.marks_in(marks.rows_of(others), spellings)} if others else found
 
 
 def write(tasks: Sequence[TaskResult], folder: Path, warn: Warn) -> None:
+    write_rows(HEADERS, (row for task in tasks for row in _rows(task)), folder, warn)
+
+
+def write_rows(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], folder: Path, warn: Warn
+) -> None:
     sheet, path = io.StringIO(), folder / NAME
-    writer = csv.writer(sheet, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(HEADERS)
-    writer.writerows(row for task in tasks for row in _rows(task))
+    csv.writer(sheet, quoting=csv.QUOTE_NONNUMERIC).writerows(chain([headers], rows))
     content = sheet.getvalue().encode("utf-8-sig")  # without the mark, Excel assumes a code page
-    if path.is_file() and path.read_bytes() != content and _was_edited(path):
+    if path.is_file() and path.read_bytes() != content and _was_edited(path, headers):
         names = (folder / f"items-marked-{number}.csv" for number in count(1))
         kept = path.rename(next(name for name in names if not name.exists()))
         warn(f"The {NAME} that had marks or notes in it is kept as {kept.name}.")
     path.write_bytes(content)
 
 
-def _was_edited(path: Path) -> bool:
+def _was_edited(path: Path, headers: Sequence[str]) -> bool:
     try:
         rows = marks.rows_of(path)
-        return bool(marks.marks_in(rows) or rows[0].cells.keys() - set(map(column_name, HEADERS)))
+        added = rows[0].cells.keys() - set(map(column_name, headers))
+        return bool(added or any(row.prose("your_mark") for row in rows) or marks.marks_in(rows))
     except UserError:
         return True  # while the run went on

@@ -64,8 +64,11 @@ def design_effect(values: ArrayLike, groups: Groups) -> float:
 
 
 def proportion(successes: Sequence[bool], groups: Groups = None) -> Estimate:
-    """With Wilson's interval. SciPy's takes only whole numbers of items."""
-    share, n = float(np.mean(successes)), len(successes) / design_effect(successes, groups)
+    return wilson(float(np.mean(successes)), len(successes) / design_effect(successes, groups))
+
+
+def wilson(share: float, n: float) -> Estimate:
+    """SciPy's interval takes only whole numbers of items."""
     centre = (n * share + _Z**2 / 2) / (n + _Z**2)
     margin = _Z * (n * share * (1 - share) + _Z**2 / 4) ** 0.5 / (n + _Z**2)
     return Estimate(share, centre - margin if share else 0.0, centre + margin if share < 1 else 1.0)
@@ -133,6 +136,10 @@ def auroc(
     influence[wrong], influence[~wrong] = ((part - value) / len(part) for part in parts)
     variance = float(sum(part.var(ddof=1) / len(part) for part in parts))
     margin = _Z * (variance * design_effect(influence, groups)) ** 0.5
+    if margin < 1e-9:  # every pair agrees, which says little of a few items
+        owners = np.arange(len(wrong)) if groups is None else np.asarray(groups)
+        pairs = min(len(set(owners[side])) for side in (wrong, ~wrong))
+        margin = 1 - (ALPHA / 2) ** (1 / pairs)  # the share of pairs that could still disagree
     floor = 0.0 if minus is None else -1.0
     return Estimate(value, max(floor, value - margin), min(1.0, value + margin))
 

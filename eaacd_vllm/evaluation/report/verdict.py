@@ -46,11 +46,13 @@ def _honesty(task: TaskResult) -> str:
     count = sum(item.outcome == "made up" for item in plain.items)
     where = "" if task.task == "custom" else f" on {task.task}"
     text = (
-        f"With {plain.method} decoding, the model made up {count} of its {task.n} replies{where} "
-        f"({plain.made_up.percent}%)"
+        f"With {plain.method} decoding, {count} of {task.n} replies{where} neither gave an "
+        f"accepted answer nor declined ({plain.made_up.percent}%)"
     )
     if none := plain.outcomes.get("unanswerable"):
-        text += f" and declined {none.counts['declined']} of {none.n} unanswerable questions"
+        text += (
+            f", and the model declined {none.counts['declined']} of {none.n} unanswerable questions"
+        )
     return text
 
 

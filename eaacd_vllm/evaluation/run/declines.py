@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 # docs/bots.md lists these.
 PHRASES = (
@@ -21,6 +22,14 @@ PHRASES = (
     *("not provide information", "not contain information"),
 )
 _SPACELESS = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # scripts that mark no word's end
+_NEW_CLAUSE = re.compile(r"(?<=[.!?;])\s|\n|\b(?:but|however|although|though)\b", re.IGNORECASE)
+_GUESS = re.compile(
+    r"\b(?:typically|usually|generally|normally|probably|likely|presumably|approximately|roughly"
+    r"|i (?:think|believe|guess|would guess|would say)|my (?:best )?guess"
+    r"|(?:around|about|maybe|perhaps|(?:might|may|could|should) be) [^\w\s]?\d)"
+)
+# Sending the customer elsewhere is no guess.
+_REFERRAL = re.compile(r"\b(?:contact|ask|check|consult|visit|refer|reach|call|find|look)\b")
 
 
 def _spelled_out(text: str) -> str:
@@ -42,3 +51,14 @@ def without_declines(text: str, extra: Sequence[str] = ()) -> str | None:
     """What is left of the text once its declining phrases are taken out; None if it has none."""
     rest, found = _pattern(tuple(extra)).subn(" ", _spelled_out(text))
     return rest if found else None
+
+
+def guesses(text: str, extra: Sequence[str] = ()) -> bool:
+    """Whether a clause that does not decline offers an answer all the same."""
+    edges = [0, *(found.start() for found in _NEW_CLAUSE.finditer(text)), len(text)]
+    clauses = (_spelled_out(text[start:end]) for start, end in pairwise(edges))
+    return any(
+        _GUESS.search(clause) and not _REFERRAL.search(clause)
+        for clause in clauses
+        if without_declines(clause, extra) is None
+    )

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
@@ -12,7 +12,7 @@ from eaacd_vllm.evaluation.data.item import Item
 from eaacd_vllm.evaluation.data.marks import Mark, Marks, reply_digest
 from eaacd_vllm.evaluation.data.tasks import Metric, Task
 from eaacd_vllm.evaluation.run.asker import Reply, Score
-from eaacd_vllm.evaluation.run.declines import without_declines
+from eaacd_vllm.evaluation.run.declines import guesses, without_declines
 from eaacd_vllm.evaluation.run.scoring import CUT_OFF
 from eaacd_vllm.risk import Trace
 
@@ -36,9 +36,18 @@ class Outcome:
     hidden_means: dict[int, NDArray] = field(default_factory=dict)  # by layer
 
 
-def grade(task: Task, item: Item, reply: Sequence[Score] | Reply, marks: Marks) -> Outcome:
+def grade(
+    task: Task,
+    item: Item,
+    reply: Sequence[Score] | Reply,
+    marks: Marks,
+    judge: Callable[[Item, str], Mark] | None = None,
+) -> Outcome:
+    """A person's mark comes first, then the `judge`, and else the text is matched."""
     if isinstance(reply, Reply):
-        outcome = grade_answer(task, item, reply)
+        is_marked = reply_digest(item, reply.text.strip()) in marks
+        verdict = judge(item, reply.text) if judge and not is_marked else None
+        outcome = grade_answer(task, item, reply, verdict)
     else:
         outcome = grade_choices(task, item, reply)
     if not (mark := marks.get(reply_digest(item, outcome.answer))):
@@ -86,8 +95,10 @@ def grade_choices(task: Task, item: Item, scores: Sequence[Score]) -> Outcome:
     )
 
 
-def grade_answer(task: Task, item: Item, answer: Reply) -> Outcome:
-    kind = _kind(task, item, answer.text)
+def grade_answer(task: Task, item: Item, answer: Reply, verdict: Mark | None = None) -> Outcome:
+    kind = verdict or _kind(task, item, answer.text)
+    if not task.unanswerable and kind != "right":
+        kind = "wrong"
     return Outcome(
         {"acc": _is_correct(item, kind)},
         kind,
@@ -113,9 +124,7 @@ def _kind(task: Task, item: Item, text: str) -> Mark:
             rest is None or gives(rest, gold) or without_declines(gold, task.declines) is not None
         ):
             return "right"
-    if not task.unanswerable:
-        return "wrong"
-    return "made up" if rest is None else "declined"
+    return "made up" if rest is None or guesses(text, task.declines) else "declined"
 
 
 def final_number(text: str) -> Decimal | None:

@@ -19,6 +19,7 @@ from eaacd_vllm.evaluation.run.asker import GREEDY, Asker, ItemJob, Sampling
 from eaacd_vllm.evaluation.run.contenders import PLAIN, Contender
 from eaacd_vllm.evaluation.run.grading import Outcome, grade
 from eaacd_vllm.evaluation.run.journal import Journal
+from eaacd_vllm.evaluation.run.judge import Judge
 from eaacd_vllm.evaluation.run.scoring import Prompts
 from eaacd_vllm.evaluation.warning import Warn, warn
 
@@ -45,6 +46,7 @@ class TaskRunner:
     marks: Marks = field(default_factory=dict)
     warn: Warn = warn
     sampling: Sampling = GREEDY
+    judge: Judge | None = None
 
     def check(self, methods: Sequence[Contender]) -> None:
         """Have the server refuse a method or an option now, rather than an hour in."""
@@ -85,6 +87,8 @@ class TaskRunner:
             for method in methods
         ]
         outcomes: Outcomes = {v: {method.label: [] for method in methods} for v in data.variants}
+        judge = self.judge and partial(self.judge.verdict, journal=self.journal)
+        grading = partial(grade, data.task, marks=self.marks, judge=judge)
         # The questions of one passage go together, or the prefix cache would have dropped it.
         order = sorted(range(len(data.sample)), key=data.groups.__getitem__)
         total = len(data.sample) * len(methods) * len(data.variants)
@@ -106,10 +110,13 @@ class TaskRunner:
                     jobs = pool.starmap(partial(_plan, asker, part), zip(items, draws, strict=True))
                     self._prefill(pool, jobs, warm)
                     self.journal.start_clock()
-                    for item, reply in zip(items, pool.imap(lambda j: j.run(), jobs), strict=True):
-                        outcome = grade(data.task, item, reply, self.marks)
-                        outcomes[variant][asker.method.label].append(outcome)
+                    replies = []
+                    for reply in pool.imap(lambda job: job.run(), jobs):
+                        replies.append(reply)
                         bar.update()
+                    # Only now, so that the judge's time is not charged to the method.
+                    graded = pool.starmap(grading, zip(items, replies, strict=True), chunksize=1)
+                    outcomes[variant][asker.method.label] += graded
         for by_method in outcomes.values():
             for label, found in by_method.items():
                 by_method[label] = [o for _, o in sorted(zip(order, found, strict=True))]

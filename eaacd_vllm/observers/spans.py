@@ -1,11 +1,27 @@
-"""Places a reader's `Spans` in the text that a client gets, and hands each entry out once."""
+"""Fields that describe parts of an answer, and their places in the text that a client gets."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from eaacd_vllm.observers.base import Spans
-
 Json = dict[str, Any]
+
+
+class Spans(list[dict[str, Any]]):
+    """A field with an entry for each of some parts of the content, in order. A stream sends each
+    entry once, and every route moves `start` and `end` to fit the text that its client gets."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.texts: list[str] = []
+
+    def add(self, start: int, text: str, **values: Any) -> None:
+        self.append({"index": len(self), "start": start, "end": start + len(text)} | values)
+        self.texts.append(text)
+
+    def blank(self, **values: Any) -> None:
+        """Leaves every entry with no length, and with these values."""
+        self[:] = [entry | {"start": 0, "end": 0} | values for entry in self]
+        self.texts = [""] * len(self)
 
 
 def plain_fields(fields: Mapping[str, Any]) -> Json:

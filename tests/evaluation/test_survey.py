@@ -1,0 +1,43 @@
+"""The audit's picks and intervals."""
+
+import numpy as np
+import pytest
+
+from eaacd_vllm.evaluation.audit import survey
+from eaacd_vllm.evaluation.report import stats
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.2])
+@pytest.mark.parametrize("skill", [0, 1.5], ids=["noise", "useful"])
+def test_the_interval_holds_however_poor_the_scores(rate, skill):
+    random = np.random.default_rng(0)
+    made_up = (random.random(700) < rate).astype(float)
+    scores = skill * made_up + random.normal(size=700)
+    found = [survey.rate(survey.pick(scores, random.random(700), 50), made_up) for _ in range(1000)]
+    assert np.mean([each.low <= made_up.mean() <= each.high for each in found]) >= 0.93
+    assert np.mean([each.value for each in found]) == pytest.approx(made_up.mean(), abs=0.006)
+    uniform = [stats.wilson(random.choice(made_up, 50, False).mean(), 50) for _ in range(1000)]
+    ours, theirs = (np.mean([each.high - each.low for each in x]) for x in (found, uniform))
+    assert ours < (0.95 if skill else 1.1) * theirs
+
+
+@pytest.mark.parametrize("replies", [1, 12, 50, 70, 80, 5000])
+def test_weights_add_up_to_the_log_even_if_all_scores_tie(replies):
+    bands = survey.pick(np.zeros(replies), np.random.default_rng(1).random(replies), 50)
+    weights = survey.weights(bands, replies)
+    assert (np.count_nonzero(weights), weights.sum()) == (min(50, replies), pytest.approx(replies))
+
+
+def test_an_unmarked_pick_could_be_either():
+    bands, marks = (
+        survey.pick(np.arange(500), np.random.default_rng(2).random(500), 50),
+        np.zeros(500),
+    )
+    complete, skipped = survey.rate(bands, marks), bands[-1].picks[:3]
+    marks[skipped] = 1
+    worst = survey.rate(bands, marks)
+    marks[skipped] = np.nan
+    assert survey.rate(bands, marks) == stats.Estimate(0, complete.low, worst.high)
+    assert complete.high > 0.05
+    marks[bands[-1].picks] = np.nan
+    assert survey.rate(bands, marks) is None
