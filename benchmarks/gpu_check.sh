@@ -8,7 +8,8 @@ cd "$(dirname "$0")/.." || exit
 export HF_HUB_OFFLINE=1 HF_HUB_DISABLE_PROGRESS_BARS=1 VLLM_NO_USAGE_STATS=1 PYTHONUNBUFFERED=1
 
 # Most telling first: the command that a user runs, then the numbers, then the speed.
-all=(default reference quantised long two-ranks two-ranks-reference kernels qwen1.5-moe llama-moe)
+all=(default reference quantised long two-ranks two-ranks-reference kernels qwen1.5-moe drafts
+    llama-moe)
 read -ra steps <<<"${STEPS:-${all[*]}}"
 for name in "${steps[@]}"; do
     if [[ " ${all[*]} " != *" $name "* ]]; then
@@ -31,7 +32,7 @@ within() {
 load() {
     within 400 benchmarks.load "benchmarks/shapes/$1" --random-weights --output "$output/$1" \
         --spread "$2" --variants plain query none never-skip --prompt-tokens 256 --new-tokens 64 \
-        --flags "-cc '{\"mode\": 0, \"cudagraph_mode\": \"FULL_DECODE_ONLY\"}'"
+        --flags "-cc '{\"mode\": 0, \"cudagraph_mode\": \"FULL_DECODE_ONLY\"}'" "${@:3}"
 }
 
 step() {
@@ -42,13 +43,16 @@ step() {
     two-ranks-reference) within 300 benchmarks.correctness two-ranks ;;
     kernels) within 120 benchmarks.kernels --output "$output/kernels.json" ;;
     qwen1.5-moe) load "$1" 10 ;;
+    drafts) STRETCH=$((2 * ${STRETCH:-1})) load qwen1.5-moe 10 --output "$output/drafts" \
+        --variants query --concurrency 1 8 32 \
+        --drafter '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 1}' ;;
     llama-moe) load "$1" 4 ;;
     esac
 }
 
 why_not() {
     case $gpus:$1 in
-    0:quantised | 0:qwen1.5-moe | 0:llama-moe) echo "needs a GPU" ;;
+    0:quantised | 0:qwen1.5-moe | 0:drafts | 0:llama-moe) echo "needs a GPU" ;;
     1:two-ranks*) echo "needs two GPUs" ;;
     esac
 }

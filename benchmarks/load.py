@@ -41,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--certain", type=float, default=load_report.CERTAIN, help="the share of rows that skip")
     add("--variants", nargs="+", choices=variants, default=variants)
     add("--amateur", help="the model for cd, which is skipped without one")
+    add("--drafter", metavar="JSON", help="also time stock and ours with this --speculative-config")
     add("--concurrency", nargs="+", type=int, default=[1, 8, 32, 128])
     add("--prompt-tokens", nargs="+", type=int, default=[256, 4096])
     add("--new-tokens", type=int, default=128)
@@ -63,6 +64,10 @@ def servers(args: argparse.Namespace) -> Iterator[tuple[list[Any], dict[str, Any
         config = {"max_reencode_len": longest, "max_reencode_tokens": longest**2}
         flags = ["--decoding-config", json.dumps(config)] if "reencode" in ours else []
         yield ["--decoding", "eaacd", *flags], ours
+    if args.drafter:
+        drafts = ["--speculative-config", args.drafter]
+        yield drafts, {"stock, drafts": {}}
+        yield ["--decoding", "eaacd", *drafts], {"query, drafts": EAACD["query"]}
     names = [n for n in args.variants if n in BASELINES and (n != "cd" or args.amateur)]
     if names:
         config = {"cd_amateur": args.amateur} if "cd" in names else {}
@@ -99,11 +104,14 @@ def bench(server: Server, xargs: Any, prompt: int, new: int, users: int, count: 
 def measure(server: Server, xargs: Any, prompt: int, users: int, args: Any) -> dict[str, Any]:
     def counters() -> list[float]:
         names = ("tokens", "skipped_tokens", *SHARES.values())
-        return [server.metric(f"eaacd_{name}_total", method="eaacd") for name in names]
+        drafts = [f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted")]
+        ours = [server.metric(f"eaacd_{name}_total", method="eaacd") for name in names]
+        return [*map(server.metric, drafts), *ours]
 
     before = counters()
     result = bench(server, xargs, prompt, args.new_tokens, users, max(users, args.min_requests))
-    tokens, skipped, *counts = (new - old for old, new in zip(before, counters(), strict=True))
+    increases = (new - old for old, new in zip(before, counters(), strict=True))
+    drafted, accepted, tokens, skipped, *counts = increases
     others = tokens - skipped
     return {
         "tpot_ms": result["median_tpot_ms"],
@@ -112,6 +120,7 @@ def measure(server: Server, xargs: Any, prompt: int, users: int, args: Any) -> d
         "p99_ttft_ms": result["p99_ttft_ms"],
         "tokens_per_s": result["output_throughput"],
         "memory_mib": memory_mib(server),
+        "accepted_share": accepted / drafted if drafted else None,
         "skipped_share": skipped / tokens if tokens else None,
         **{name: n / others if others else None for name, n in zip(SHARES, counts, strict=True)},
     }

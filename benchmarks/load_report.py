@@ -22,8 +22,14 @@ LEAST_SHARES = {"masked_share": 0.9, "entropy_share": 0.06}
 
 
 def with_ratios(rows: list[Row]) -> list[Row]:
-    stock = {(r["prompt_tokens"], r["concurrency"]): r for r in rows if r["variant"] == "stock"}
+    stock, drafting = (
+        {(r["prompt_tokens"], r["concurrency"]): r for r in rows if r["variant"] == name}
+        for name in ("stock", "stock, drafts")
+    )
     for row in rows:
+        if row["variant"] == "query, drafts":
+            base = drafting[row["prompt_tokens"], row["concurrency"]]
+            row["against_stock_with_drafts"] = row["tpot_ms"] / base["tpot_ms"]
         if base := stock.get((row["prompt_tokens"], row["concurrency"])):
             row["tpot_ratio"] = row["tpot_ms"] / base["tpot_ms"]
             if memory := row.pop("memory_mib", None) if row is not base else None:

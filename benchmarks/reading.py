@@ -1,4 +1,4 @@
-"""How the time and memory to load a file of questions grow from 10,000 rows to 100,000.
+"""How the time and memory to load questions or a log grow from 10,000 rows to 100,000.
 
 python -m benchmarks.reading --output results/reading.json
 """
@@ -35,9 +35,17 @@ def rows(count: int) -> Iterator[dict[str, str]]:
         }
 
 
+def chat(row: dict[str, str]) -> list[dict[str, str]]:
+    question = f"<doc>{row['passage']}</doc> {row['question']}"
+    reply = f"It is {row['answer']}. See {row['id']}."
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+
+
 def write(path: Path, count: int) -> None:
     with path.open("w", newline="") as file:
-        if path.suffix == ".jsonl":
+        if path.suffix == ".log":
+            file.writelines(json.dumps({"messages": chat(row)}) + "\n" for row in rows(count))
+        elif path.suffix == ".jsonl":
             file.writelines(json.dumps(row) + "\n" for row in rows(count))
         else:
             writer = csv.DictWriter(file, ["id", "question", "passage", "answer"])
@@ -51,12 +59,16 @@ def usage() -> tuple[float, float]:
 
 
 def load(path: Path, count: int) -> dict[str, float]:
+    from eaacd_vllm.evaluation.audit.logs import LogReader
     from eaacd_vllm.evaluation.data import dataset
     from eaacd_vllm.evaluation.data.tasks import TASKS
 
     before = usage()
-    data = dataset.load(replace(TASKS["custom"], answer_separator=";", unanswerable=True), path)
-    assert len(data.groups) == count
+    if path.suffix == ".log":
+        assert len(LogReader({}, "doc", None, None, print).read(path)) == count
+    else:
+        task = replace(TASKS["custom"], answer_separator=";", unanswerable=True)
+        assert len(dataset.load(task, path).groups) == count
     seconds, mib = usage()
     return {
         "process, s": seconds,
@@ -74,7 +86,7 @@ def main() -> None:
     table = []
     fresh = multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1)
     with fresh, tempfile.TemporaryDirectory() as folder:
-        for kind in ("csv", "jsonl"):
+        for kind in ("csv", "jsonl", "log"):
             paths = {count: Path(folder, f"{count}.{kind}") for count in SIZES}
             for count, path in paths.items():
                 write(path, count)

@@ -48,6 +48,7 @@ class Declaration:
     traced: Mapping[str, Any] = field(default_factory=dict)  # options that a trace overrides
 
     # What it may ask of its `Rows`, besides the residual layers that its class lists.
+    logits_only: bool = False  # it only projects its rows' own states, so any LM head will do
     experts: bool = False
     attention: bool = False
     shadow: str | None = None  # the option that holds query, reencode or none
@@ -144,8 +145,14 @@ class _Scmoe(OptionSet):
 
 
 BUILT_IN = (
-    Declaration(PLAIN, "eaacd_vllm.methods.plain:Plain", always_offered=True),
-    Declaration("temper", "eaacd_vllm.methods.plain:Temper", always_offered=True, grid=("temper",)),
+    Declaration(PLAIN, "eaacd_vllm.methods.plain:Plain", always_offered=True, logits_only=True),
+    Declaration(
+        "temper",
+        "eaacd_vllm.methods.plain:Temper",
+        always_offered=True,
+        grid=("temper",),
+        logits_only=True,
+    ),
     Declaration(
         "eaacd",
         "eaacd_vllm.methods.eaacd:Eaacd",

@@ -16,6 +16,7 @@ _COUNTERS = {
     "withheld_sentences": "Flagged sentences that were dropped from the answer.",
     "unsupported_answers": "Answers that were declined, since all their sentences were withheld.",
     "outside_fit": "Answers unlike those that the risk model was fitted on.",
+    "grounding_outside_fit": "Answers judged by sentence under a LoRA adapter.",
     "tokens": "Generated tokens.",
     "skipped_tokens": "Generated tokens that took the plain logits, with no contrast computed.",
     "changed_tokens": "Generated tokens whose top choice is not the plain one.",

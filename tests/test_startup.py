@@ -36,15 +36,23 @@ def load(model):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"speculative_config": {"method": "ngram"}}, "speculative decoding; remove --speculative"),
-        ({"enable_lora": True}, "LoRA; remove --enable-lora"),
-        ({"pipeline_parallel_size": 2}, "pipeline parallelism; remove --pipeline-parallel-size"),
-        ({"data_parallel_size": 2}, "data parallelism"),
+        (
+            {"decoding": "scmoe", "speculative_config": {"method": "ngram"}},
+            "scmoe does not work with speculative decoding; remove --speculative-config or what "
+            "sets it, or give --decoding any of plain, temper, eaacd, cad, dola, end",
+        ),
+        ({"decoding": "scmoe", "enable_lora": True}, "scmoe .* LoRA; remove --enable-lora"),
+        (
+            {"enable_lora": True, "decoding_config": {"eaacd_shadow": "reencode"}},
+            "reencode does not work with LoRA; use eaacd_shadow=query",
+        ),
+        ({"pipeline_parallel_size": 2}, "eaacd .* pipeline parallelism.* any of plain, temper.$"),
+        ({"data_parallel_size": 2}, "eaacd .* data parallelism over a mixture of experts"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
         ({"enable_sleep_mode": True}, "sleep mode"),
         ({"decode_context_parallel_size": 2}, "context parallelism"),
         ({"enable_batch_sharded_sampling": True}, "batch-sharded sampling"),
-        ({"kv_offloading_size": 1}, "KV offloading"),
+        ({"decoding": "scmoe", "kv_offloading_size": 1}, "scmoe does not work with KV offloading"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
         ({"enable_return_routed_experts": True}, "routed experts"),
         ({"ubatch_size": 2}, "micro-batches; remove --ubatch-size"),
@@ -70,6 +78,22 @@ def test_a_feature_that_only_the_finished_configuration_shows(checkpoint, monkey
     outputs = AuxOutputConfig(enable_return_routed_experts=True)
     with pytest.raises(UserError, match="returning routed experts"):
         configure(checkpoint("qwen"), aux_output_config=outputs)
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ({"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2}, "lossy"),
+        ({"rejection_sample_method": "fly"}, "lossy rejection_sample_method fly"),
+    ],
+)
+def test_speculation_that_changes_the_distribution(checkpoint, monkeypatch, more, message):
+    from vllm.config import VllmConfig
+
+    monkeypatch.setattr(VllmConfig, "_validate_model_runner", lambda self: None)  # needs Triton
+    drafts = {"method": "ngram", "num_speculative_tokens": 4} | more
+    with pytest.raises(UserError, match=message):
+        configure(checkpoint("qwen"), speculative_config=drafts)
 
 
 def test_shared_weights_need_a_named_kernel_only_if_we_would_choose_one(checkpoint):

@@ -16,7 +16,7 @@ from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.messages import Admitted, Span
 from eaacd_vllm.methods import offered_methods
-from eaacd_vllm.models import checkpoint_name, model_shape, needs
+from eaacd_vllm.models import checkpoint_name, model_shape, needs, setups
 from eaacd_vllm.models.observers import offered_observers
 from eaacd_vllm.observers.base import Asked, Observer
 from eaacd_vllm.options import MARKS, METHOD_NAMES, Options, ServerOptions
@@ -57,6 +57,7 @@ class Admission:
         self.server, self.model_config, self.tokenizer = server, config.model_config, tokenizer
         self.model = checkpoint_name(config.model_config)
         self.shape = model_shape(config.model_config)
+        self._stops_reencode = setups.stops_reencode(config)
         needs.check_offers(server, self.shape, self.model)
         self.methods = offered_methods(self.shape, server)
         self.observers = offered_observers(config, server)
@@ -71,7 +72,13 @@ class Admission:
         self._reencoded: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # tokens, by sender
         self._salt = secrets.token_hex(8)
 
-    def admit(self, params: SamplingParams, prompt: Sequence[int], sender: Any = None) -> Admitted:
+    def admit(
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        sender: Any = None,
+        has_media: bool = False,
+    ) -> Admitted:
         """The prompts of one `sender` share `max_reencode_tokens`; None stands alone."""
         xargs = dict(params.extra_args or {})
         ticket = xargs.get(EXPLAIN_KEY)
@@ -84,7 +91,14 @@ class Admission:
         for_tools = parser is not None and parser.grammar_is_for_tools
         admitted.structured = params.structured_outputs is not None and not for_tools
         self._check(self.as_asked(admitted, params, prompt))
-        if (options := admitted.options).declaration.shadow_of(options) == "reencode":
+        options = admitted.options
+        shadow = options.declaration.shadow_of(options)
+        if has_media and shadow != "none" and scores_prompt(params):
+            raise UserError(
+                f"{options.decoding} cannot score a prompt with images, audio or video, since its "
+                "shadow reads tokens; use decoding=plain."
+            )
+        if shadow == "reencode":
             self._check_reencode(options, params, len(prompt), sender)
         return admitted
 
@@ -95,6 +109,7 @@ class Admission:
         documents: Sequence[Mapping[str, str]],
         prompt: Sequence[int],
         message: Span,
+        adapter: Any,
     ) -> tuple[Admitted, Asked]:
         """Only `observer` reads the `message`, whose hidden states no method would change."""
         self.server.for_request(xargs)
@@ -102,11 +117,15 @@ class Admission:
         plain = {**xargs, **others, "decoding": PLAIN, "plausibility": 0}
         admitted = self._with_passages(plain, documents, prompt[: message[0]], explained=False)
         admitted.observers, admitted.read_back = [observer], message
-        asked = self.as_asked(admitted, SamplingParams(), prompt[: message[0]])
+        asked = self.as_asked(admitted, SamplingParams(), prompt[: message[0]], adapter)
         self.observers[observer].check(asked)
         return admitted, asked
 
-    def as_asked(self, admitted: Admitted, params: SamplingParams, prompt: Sequence[int]) -> Asked:
+    def as_asked(
+        self, admitted: Admitted, params: SamplingParams, prompt: Sequence[int], adapter: Any = None
+    ) -> Asked:
+        """`adapter` is vLLM's `LoRARequest`."""
+
         def prompt_text() -> str:
             return b"".join(TokenBytes(self.tokenizer).pieces(prompt)).decode(errors="replace")
 
@@ -122,6 +141,7 @@ class Admission:
             structured=admitted.structured,
             read_back=len(range(*admitted.read_back or (0, 0))),
             prompt_text=prompt_text,
+            adapter=adapter and adapter.lora_name,
         )
 
     def check_beam_search(self, xargs: Xargs) -> None:
@@ -201,6 +221,12 @@ class Admission:
     def _check(self, asked: Asked) -> None:
         self.methods[asked.options.decoding].check(asked.options)
         needs.check_shadow(asked.options, self.shape)
+        declared = asked.options.declaration
+        if self._stops_reencode and declared.shadow_of(asked.options) == "reencode":
+            key = declared.shadow
+            raise UserError(
+                f"{key}=reencode does not work with {self._stops_reencode}; use {key}=query."
+            )
         for observer in self._wanting(asked.options, asked.explained):
             observer.check(asked)
 

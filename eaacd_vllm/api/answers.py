@@ -46,7 +46,8 @@ class ObservedOutput(CompletionOutput):
 class Answer:
     def __init__(self, admission: Admission, admitted: Admitted, request: Any) -> None:
         """`request` is vLLM's `EngineCoreRequest`."""
-        asked = admission.as_asked(admitted, request.sampling_params, request.prompt_token_ids)
+        prompt, adapter = request.prompt_token_ids, request.lora_request
+        asked = admission.as_asked(admitted, request.sampling_params, prompt, adapter)
         observers = [admission.observers[name] for name in admitted.observers]
         self._readers = {observer.name: observer.reader(asked) for observer in observers}
         self._senders = [o.name for o in observers if o.has_numbers(asked.options)]

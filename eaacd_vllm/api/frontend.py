@@ -44,7 +44,11 @@ def new_admission(config: VllmConfig, tokenizer: Any = None) -> Admission | None
 
 
 def admit(
-    processor: InputProcessor, params: Any, prompt: Sequence[int], sender: Any = None
+    processor: InputProcessor,
+    params: Any,
+    prompt: Sequence[int],
+    sender: Any = None,
+    has_media: bool = False,
 ) -> Admitted | None:
     """None if the request is not ours to decode."""
     admission = admission_of(processor)
@@ -56,7 +60,7 @@ def admit(
         elif beam:
             admission.check_beam_search(xargs)
         elif isinstance(params, SamplingParams):
-            return admission.admit(params, prompt, sender)
+            return admission.admit(params, prompt, sender, has_media)
     return None
 
 
@@ -91,7 +95,7 @@ def admit_request(
     if isinstance(tokens, Truncated):
         request.prompt_token_ids = list(tokens)
     if not isinstance(admitted, Admitted):
-        admitted = admit(self, params, tokens)
+        admitted = admit(self, params, tokens, has_media=bool(request.mm_features))
     if admitted is None or (admission := admission_of(self)) is None:
         return request
 
@@ -105,6 +109,9 @@ def admit_request(
     params.extra_args = {k: v for k, v in (params.extra_args or {}).items() if k != DOCUMENTS_KEY}
     admitted.attach(params)
     if admitted.read_back:
+        # Only these make the scheduler stop reading the prefix cache where the message starts.
+        params.prompt_logprobs, params.skip_reading_prefix_cache = 0, False
+        params.prompt_logprob_start = admitted.read_back[0]
         return request
     request.cache_salt = admission.cache_salt(options, request.cache_salt)
     name = self.model_config.served_model_name

@@ -42,10 +42,10 @@ async def ground(body: dict[str, Any], request: Request, admission: Admission) -
         admitted, asked = await asyncio.to_thread(
             admission.admit_read_back,
             "states" if wants_states else "grounding",
-            *(xargs, chat.documents or (), rendered.tokens, span),
+            *(xargs, chat.documents or (), rendered.tokens, span, rendered.adapter),
         )
     rendered.prompt[ADMITTED] = admitted
-    numbers = await serving.read_back(rendered, span[0], request)
+    numbers = await serving.read_back(rendered, span, request)
 
     def judge() -> dict[str, Any]:
         reader = admission.observers[admitted.observers[0]].reader(asked)

@@ -39,7 +39,8 @@ def _admit_early(serving: Any, prompt: Any, params: Any, sender: Any) -> Admitte
     processor = serving.engine_client.input_processor
     ours = admission_of(processor)
     tokens = serving._extract_prompt_components(prompt).token_ids if ours else None
-    admitted = admit(processor, params, tokens or (), sender)
+    has_media = isinstance(prompt, dict) and bool(prompt.get("mm_placeholders"))
+    admitted = admit(processor, params, tokens or (), sender, has_media)
     if admitted and isinstance(prompt, dict):
         prompt[ADMITTED] = admitted  # so that its passages are searched for once
     return admitted

@@ -50,23 +50,20 @@ async def render(chat: ChatCompletionRequest, request: Request) -> Rendered | Re
     return Rendered(prompt, prompt["prompt_token_ids"], route._maybe_get_adapters(chat))
 
 
-async def read_back(rendered: Rendered, start: int, request: Request) -> NDArray:
-    """The numbers of the message that is admitted with the prompt, and begins at token `start`."""
+async def read_back(rendered: Rendered, span: tuple[int, int], request: Request) -> NDArray:
+    """The numbers of the message that is admitted with the prompt, and has these tokens."""
     params = SamplingParams(
         max_tokens=1,  # the engine runs no prompt without sampling; the token is thrown away
         temperature=0,
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
-        # To the scheduler, this is how far the prefix cache may be read.
-        prompt_logprobs=0,
-        prompt_logprob_start=max(0, min(start, len(rendered.tokens) - 2)),
-        skip_reading_prefix_cache=False,
     )
     engine, name = request.app.state.engine_client, f"ground-{uuid.uuid4().hex}"
     results = engine.generate(rendered.prompt, params, name, lora_request=rendered.adapter)
     *_, result = [each async for each in results]
-    if (numbers := getattr(result.outputs[0], "numbers", None)) is None:
-        raise RuntimeError("The engine stopped before it had read the message.")
+    numbers = getattr(result.outputs[0], "numbers", None)
+    if numbers is None or len(numbers) != span[1] - span[0]:
+        raise RuntimeError("The engine did not read the whole message.")
     return numbers
 
 

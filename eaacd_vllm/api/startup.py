@@ -1,7 +1,6 @@
 """Turns `--decoding` into a worker class, or refuses before any weights load."""
 
 from collections.abc import Callable, Iterator
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from vllm.platforms import current_platform
 from eaacd_vllm.api.frontend import new_admission
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.messages import with_server_options
+from eaacd_vllm.models import setups
 from eaacd_vllm.models.amateur import check_amateur
 from eaacd_vllm.options import ServerOptions
 
@@ -19,36 +19,13 @@ _WORKERS = {
     "vllm.v1.worker.gpu_worker.Worker": "eaacd_vllm.engine.worker.GpuWorker",
     "vllm.v1.worker.cpu_worker.CPUWorker": "eaacd_vllm.cpu.worker.CpuWorker",
 }
-# Where the finished configuration has a setting, the most that we can serve, and what it enables.
-# Its last name is its flag's, unless `_FLAGS` has another.
-_UNSUPPORTED = {
-    "speculative_config": (0, "speculative decoding"),
-    "lora_config": (0, "LoRA"),
-    "parallel_config.pipeline_parallel_size": (1, "pipeline parallelism"),
-    "parallel_config.data_parallel_size": (1, "data parallelism (run replicas instead)"),
-    "parallel_config.decode_context_parallel_size": (1, "context parallelism"),
-    "parallel_config.prefill_context_parallel_size": (1, "context parallelism"),
-    "parallel_config.enable_eplb": (0, "expert load balancing"),
-    "parallel_config.enable_dbo": (0, "dual-batch overlap"),
-    "parallel_config.ubatch_size": (1, "micro-batches"),
-    "cache_config.kv_offloading_size": (0, "KV offloading"),
-    "kv_transfer_config": (0, "KV connectors"),
-    "offload_config.uva.cpu_offload_gb": (0, "weight offloading"),
-    "offload_config.prefetch.offload_group_size": (0, "weight offloading"),
-    "model_config.enable_sleep_mode": (0, "sleep mode"),
-    "weight_transfer_config": (0, "live weight updates"),
-    "model_config.enable_prompt_embeds": (0, "prompt embeddings"),
-    "aux_output_config.enable_return_routed_experts": (0, "returning routed experts"),
-}
-_FLAGS = {"lora_config": "enable_lora"}
 _SHARED_WEIGHTS = ("ipc_cache", "model_share")  # load formats
 _SHARDED_SAMPLING = "batch-sharded sampling; pass --no-enable-batch-sharded-sampling"
 
 
 def configure(args: Any, server: ServerOptions, create: Callable[[], VllmConfig]) -> VllmConfig:
     """`create` is vLLM's own `create_engine_config` for these `EngineArgs`."""
-    # The arguments go first, since vLLM may fetch a draft model, or fail in its own words.
-    _refuse_unsupported(lambda path: getattr(args, _argument(path)))
+    setups.check_arguments(args, server)
     if args.enable_batch_sharded_sampling:
         raise UserError(f"--decoding does not support {_SHARDED_SAMPLING}.")
     if args.worker_cls != "auto":
@@ -58,7 +35,7 @@ def configure(args: Any, server: ServerOptions, create: Callable[[], VllmConfig]
 
     args.additional_config = with_server_options(args.additional_config, server)
     config = create()
-    _refuse_unsupported(lambda path: attrgetter(path)(config))
+    setups.check_config(config, server)
     for problem in _problems(config):
         raise UserError(f"--decoding does not support {problem}.")
 
@@ -68,19 +45,6 @@ def configure(args: Any, server: ServerOptions, create: Callable[[], VllmConfig]
         check_amateur(config.model_config, key, getattr(server.startup, key))
     config.parallel_config.worker_cls = _WORKERS[config.parallel_config.worker_cls]
     return config
-
-
-def _argument(path: str) -> str:
-    return _FLAGS.get(path, path.rpartition(".")[2])
-
-
-def _refuse_unsupported(setting: Callable[[str], Any]) -> None:
-    for path, (most, feature) in _UNSUPPORTED.items():
-        if (value := setting(path)) and (not most or value > most):
-            flag = "--" + _argument(path).replace("_", "-")
-            raise UserError(
-                f"--decoding does not support {feature}; remove {flag} or what sets it."
-            )
 
 
 def _check_shared_weights(config: VllmConfig, server: ServerOptions) -> None:
@@ -101,8 +65,6 @@ def _problems(config: VllmConfig) -> Iterator[str]:
         yield "latent attention in float16; pass --dtype bfloat16"
     if model.is_encoder_decoder:
         yield f"encoder-decoder models; serve {model.model} without --decoding"
-    if model.is_multimodal_model and not model.multimodal_config.language_model_only:
-        yield "images, audio or video; pass --language-model-only"
     if model.runner_type != "generate":
         yield "pooling; pass --runner generate"
     if model.head_dtype != model.dtype:

@@ -15,7 +15,7 @@ from eaacd_vllm.client import Client, printable
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.evaluation.grounding import examples, fit, ragtruth
 from eaacd_vllm.evaluation.grounding.examples import Example
-from eaacd_vllm.evaluation.grounding.measures import measures
+from eaacd_vllm.evaluation.grounding.measures import by_answer, measures
 from eaacd_vllm.evaluation.grounding.reading import Reading
 from eaacd_vllm.evaluation.run.journal import Journal
 from eaacd_vllm.evaluation.run.runner import resumable
@@ -48,7 +48,7 @@ def tune(client: Client, args: argparse.Namespace, folder: Path) -> None:
     model = GroundingModel(version=1, model=info.model, fingerprint=info.fingerprint, **content)
     results = {"version": RESULTS_VERSION, "model": info.model, "dtype": info.dtype} | results
     try:
-        (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        (folder / "results.json").write_text(json.dumps(results) + "\n", encoding="utf-8")
         args.output.write_text(model.model_dump_json() + "\n", encoding="utf-8")
     except OSError as error:
         raise UserError(f"Cannot write {error.filename}: {error.strerror}.") from None
@@ -84,8 +84,14 @@ def _measure(found: list[Example], table: fit.Table) -> dict[str, object]:
         }
         print(f"\n{task}, on sources unseen in the fit, with 95% intervals")
         print(", ".join(f"{count:,} {name}" for name, count in counts.items()))
-        figures = measures([found[row] for row in rows], scores[rows], flagged[rows])
+        own = [found[row] for row in rows]
+        figures = measures(own, scores[rows], flagged[rows])
         for heading, estimate in figures.items():
             print(f"  {heading:38}{estimate.format('.3f') if estimate else 'n/a'}")
-        tasks[task] = counts | {name.strip(): x and asdict(x) for name, x in figures.items()}
+        _, worst, unsupported = by_answer(own, scores[rows])
+        tasks[task] = {
+            **counts,
+            **{name.strip(): x and asdict(x) for name, x in figures.items()},
+            "answers": {"scores": worst.round(4).tolist(), "unsupported": unsupported.tolist()},
+        }
     return {"tasks": tasks}

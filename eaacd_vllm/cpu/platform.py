@@ -40,6 +40,7 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
         from eaacd_vllm.cpu import (  # noqa: F401
+            activation_ops,
             conv_ops,
             layer_ops,
             moe_ops,

@@ -38,6 +38,25 @@ def compute_slot_mapping_cpu(
             out[start:end] = table[slot, at // block_size].long() * block_size + at % block_size
 
 
+@op("out")
+def prepare_mrope_positions_cpu(
+    out: Tensor,
+    of_prompts: Tensor,
+    shifts: Tensor,
+    slots: Tensor,
+    query_start_loc: Tensor,
+    prefill_lens: Tensor,
+    computed: Tensor,
+) -> None:
+    """A vision model's positions, [axes, tokens]. Generated text counts on from its prompt's."""
+    for slot, start, end in spans(slots, query_start_loc):
+        at = torch.arange(end - start) + computed[slot]
+        if computed[slot] < prefill_lens[slot]:
+            out[:, start:end] = of_prompts.unflatten(0, (-1, len(out)))[slot][:, at]
+        else:
+            out[:, start:end] = at + shifts[slot]
+
+
 @op("input_ids", "next_tokens")
 def prepare_prefill_inputs_cpu(
     input_ids: Tensor,

@@ -1,5 +1,6 @@
 """What the self-check compares, and what to try when a comparison fails."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -34,6 +35,16 @@ class Step(NamedTuple):
         spans = [span._replace(request=request or span.request) for span in self.spans]
         return [span.row(at) for span in spans for at in span.positions][:_ROWS]
 
+    def rows_by_adapter(self) -> Iterator[list[Row]]:
+        """While each list is in use, so is its LoRA adapter."""
+        adapters, slots = self.decoder.model.adapters, self.inputs.idx_mapping_np
+        by_adapter = defaultdict(list)
+        for row in self.rows():
+            by_adapter[adapters.of_slot(slots[row.sequence])].append(row)
+        for adapter, rows in by_adapter.items():
+            adapters.use(adapter, len(rows))
+            yield rows
+
     def last_states(self) -> Tensor:
         """By token: what the main pass gave the last experts, or else the LM head."""
         return self.decoder.model.taps.streams.get(FINAL, self.batch.hidden)
@@ -55,22 +66,24 @@ def _shadow(step: Step) -> Pairs:
     model, batch = step.decoder.model, step.batch
     if not model.attention:
         return
-    tokens, requests = upload([row.place for row in step.rows()], step.decoder.device)
-    positions, length = batch.positions_of(tokens), max(s.positions.stop for s in step.spans)
-    mask = tokens.new_zeros((len(tokens), length), dtype=torch.bool)
-    side = QueryShadow(batch.caches, requests, positions, mask)
-    run = model.final_residual if model.uses_experts else model.final_hidden
-    yield run(side, batch.input_ids[tokens], positions), step.last_states()[tokens]
+    for rows in step.rows_by_adapter():
+        tokens, requests = upload([row.place for row in rows], step.decoder.device)
+        positions, length = batch.positions_of(tokens), max(s.positions.stop for s in step.spans)
+        mask = tokens.new_zeros((len(tokens), length), dtype=torch.bool)
+        side = QueryShadow(batch.caches, requests, positions, mask)
+        run = model.final_residual if model.uses_experts else model.final_hidden
+        yield run(side, *batch.model_inputs(tokens, positions)), step.last_states()[tokens]
 
 
 def _experts(step: Step) -> Pairs:
-    model, tokens = step.decoder.model, [row.token for row in step.rows()]
-    hidden = step.batch.hidden[tokens]
-    yield model.head.project(hidden), model.module.compute_logits(hidden)
-    if model.uses_experts:
-        with uncompiled(None, model.config):
-            remixed = model.final_layer.remixed(model.taps.streams[FINAL][tokens])
-        yield remixed, hidden
+    model = step.decoder.model
+    for rows in step.rows_by_adapter():
+        hidden = step.batch.hidden[tokens := [row.token for row in rows]]
+        yield model.head.project(hidden), model.module.compute_logits(hidden)
+        if model.uses_experts:
+            with uncompiled(None, model.config):
+                remixed = model.final_layer.remixed(model.taps.streams[FINAL][tokens])
+            yield remixed, hidden
 
 
 def _graphs(step: Step) -> Pairs:

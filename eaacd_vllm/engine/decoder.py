@@ -40,12 +40,14 @@ class Decoder:
         self.observing = Observing(observers, self.model.taps)
         self.sampler = StockSampler(runner)
         self.reach = None
-        if any(type(method).skip is not Method.skip for method in self.methods.values()):
+        may_skip = any(type(method).skip is not Method.skip for method in self.methods.values())
+        if may_skip and self.model.head.is_linear:
             gains = rms_gains(self.model.parts.final_norm)  # no other norm gives the bound
             self.reach = None if gains is None else self.model.head.reach(gains)
 
+        self.max_logits = runner.max_num_reqs * runner.decode_query_len  # rows, with any drafts
         # A call's memory grows with its rows; a second shadow pass costs more than a wider one.
-        self.max_rows = min(128 if runner.max_num_reqs <= 128 else 256, runner.max_num_tokens)
+        self.max_rows = min(128 if self.max_logits <= 128 else 256, runner.max_num_tokens)
         if self.model.uses_experts:
             self.max_rows = min(self.max_rows, self.model.final_layer.max_rows)
         self.max_requests = runner.max_num_reqs

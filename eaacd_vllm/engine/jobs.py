@@ -35,9 +35,8 @@ class Jobs:
 
     def is_static(self, row: Row) -> bool:
         call = row.request.call
-        return uses_triton(self._hidden.device) and self.methods[call.method].is_static(
-            call.variant
-        )
+        may_capture = uses_triton(self._hidden.device) and not call.adapter
+        return may_capture and self.methods[call.method].is_static(call.variant)
 
     def lengths(self, row: Row) -> list[int]:
         """The context lengths that a static call has graphs for."""
@@ -57,11 +56,13 @@ class Jobs:
         last = rows[-1]
         call, declared = last.request.call, last.request.options.declaration
         kind, length = None, max(length, *(row.position + 1 for row in rows))
+        length = min(length, self.longest)  # with drafts, a row's position is only an upper bound
         if self.is_static(last):
             length = min(limit for limit in self.lengths(last) if limit >= length)
             kind = call, length
 
         def load(table: Tensor) -> None:
+            self.model.adapters.use(call.adapter, table.shape[1])
             torch.index_select(batch.hidden, 0, table[0], out=self._hidden[: table.shape[1]])
 
         def compute(table: Tensor) -> Contrast:

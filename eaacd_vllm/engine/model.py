@@ -9,8 +9,10 @@ from vllm.config import VllmConfig
 from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 
 from eaacd_vllm.declarations import Declaration
+from eaacd_vllm.engine.adapters import Adapters
 from eaacd_vllm.engine.passages import Passages
 from eaacd_vllm.engine.passes.kv import check_attention
 from eaacd_vllm.engine.stock import Runner
@@ -52,11 +54,19 @@ class TappedModel:
         self.module = runner.get_model()
         self.max_tokens = runner.max_num_tokens
         self.parts = parts = Parts(self.module, family_of(self.config.model_config))
-        self.head = lm_head(parts.text)
+        reader = next((d.name for d in declared if not d.logits_only), None)
+        self.head = lm_head(parts.text, self.config.model_config, reader)
+        self.adapters = Adapters(runner)
+        self._connector = lambda: runner.kv_connector  # which vLLM sets later
+        self._takes_embeddings = runner.uses_inputs_embeds
+        # [kinds, tokens], in a model that places an image's tokens on several axes.
+        self.rotary_positions = getattr(
+            getattr(runner.model_state, "rope_state", None), "positions", None
+        )
         self.attention = []  # stays empty unless a method reads it, and can
         wanted = any(d.attention or d.shadow or d.has_weak_model for d in declared)
         if wanted and not model_shape(self.config.model_config).opaque:
-            self.attention = _readable_attention(self.module)
+            self.attention = _readable_attention(parts.text)
 
         norms = {layer: parts.input_norm(layer) for layer in residual_layers}
         self.uses_experts = any(d.experts for d in declared)
@@ -72,10 +82,13 @@ class TappedModel:
             tap_fused_all_reduces(parts.last_layer)
 
         passes = self.config.compilation_config.pass_config
-        self.can_run_compiled = not any(getattr(passes, name) for name in _ATTENTION_FUSIONS)
+        fuses = any(getattr(passes, name) for name in _ATTENTION_FUSIONS)
+        # A compiled multimodal model takes the strides of vLLM's own buffers for granted.
+        self.can_run_compiled = not (fuses or self.config.model_config.is_multimodal_model)
         self._no_padding = torch.zeros(self.max_tokens, dtype=torch.bool, device=runner.device)
 
     def experts(self, residual: Tensor) -> Experts:
+        self.adapters.resize(len(residual))
         with uncompiled(None, self.config):
             return self.final_layer.experts(residual)
 
@@ -86,8 +99,27 @@ class TappedModel:
             context = set_forward_context(side, self.config, len(input_ids), is_padding=padding)
         else:
             context = uncompiled(side, self.config)
-        with context:  # no slot mapping, so vLLM writes nothing to the KV cache
-            return forward(self.module, input_ids, positions)
+        self.adapters.resize(len(input_ids))
+        # It has no slot mapping, so vLLM writes nothing to the KV cache.
+        with context, self._without_connector():
+            return forward(self.module, input_ids, positions, self._embedded(input_ids))
+
+    def _embedded(self, input_ids: Tensor) -> Tensor | None:
+        if not self._takes_embeddings:
+            return None
+        # An image's placeholder may have an id beyond the vocabulary.
+        return self.module.embed_input_ids(input_ids.clamp(max=self.head.vocab - 1))
+
+    @contextmanager
+    def _without_connector(self) -> Iterator[None]:
+        """Else each attention layer would have a KV connector load and save its blocks again."""
+        connector = self._connector()
+        was_disabled = getattr(connector, "_disabled", True)
+        connector.set_disabled(True)
+        try:
+            yield
+        finally:
+            connector.set_disabled(was_disabled)
 
     def final_residual(self, side: SidePass, input_ids: Tensor, positions: Tensor) -> Tensor:
         """The same, up to the last MoE block."""
@@ -125,14 +157,18 @@ def _readable_attention(module: nn.Module) -> list[AttentionLayer]:
     return layers
 
 
-def forward(module: nn.Module, input_ids: Tensor, positions: Tensor) -> Tensor:
+def forward(
+    module: nn.Module, input_ids: Tensor, positions: Tensor, embeddings: Tensor | None = None
+) -> Tensor:
     """With the runner's own arguments, which a compiled model takes for granted."""
-    return module(
-        input_ids=input_ids,
+    needs_ids = embeddings is None or requires_raw_input_tokens(module)
+    hidden = module(
+        input_ids=input_ids if needs_ids else None,
         positions=positions.long(),
-        inputs_embeds=None,
+        inputs_embeds=embeddings,
         intermediate_tensors=None,
     )
+    return hidden[0] if isinstance(hidden, tuple) else hidden  # EAGLE3 has it return more
 
 
 @contextmanager

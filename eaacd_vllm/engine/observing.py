@@ -1,6 +1,6 @@
 """Shows a step's sampled rows to the observers that their requests want."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from vllm.utils import torch_utils
 
 from eaacd_kernels import token_scores
 from eaacd_vllm.engine.graphs import upload
@@ -101,7 +102,10 @@ class SampledRows:
 
     @cached_property
     def tokens(self) -> Tensor:
-        return self.sampled.flatten().index_select(0, self._table[0])
+        tokens = self.sampled.flatten().index_select(0, self._table[0])
+        if self.sampled.shape[1] > 1:  # the place of a rejected draft holds any number
+            tokens = tokens.clamp(0, self.served.shape[1] - 1)
+        return tokens
 
     def scores(self, logits: Tensor | None = None) -> Tensor:
         if logits is None:
@@ -165,7 +169,36 @@ class Observing:
             after = SampledRows(rows, served, sampled, is_plain and not banned)
             numbers = (self.observers[name].numbers(kept[name], after) for name in kept)
             observed.append(Observed(rows, [[x] if torch.is_tensor(x) else x for x in numbers]))
-        return observed
+        return _with_whole_requests(observed, served.device) if sampled.shape[1] > 1 else observed
+
+
+def _with_whole_requests(observed: list[Observed], device: torch.device) -> list[Observed]:
+    """Some of a request's drafts may have skipped, but its numbers must leave as one array."""
+    shares = Counter(n for each in observed for n in {row.sequence for row in each.rows})
+    whole, divided = [], defaultdict(list)
+    for each in observed:
+        if any(shares[row.sequence] > 1 for row in each.rows):
+            divided[each.rows[0].request.observers].append(each)
+        else:
+            whole.append(each)
+    for parts in divided.values():
+        rows = [row for part in parts for row in part.rows]
+        order = sorted(range(len(rows)), key=lambda place: rows[place].logits_row)
+        places = upload([(place,) for place in order], device)[0]
+        numbers: list[channel.Columns] = [
+            [torch.cat([_side_by_side(x, device) for x in of_parts]).index_select(0, places)]
+            for of_parts in zip(*(part.numbers for part in parts), strict=True)
+        ]
+        whole.append(Observed([rows[place] for place in order], numbers))
+    return whole
+
+
+def _side_by_side(columns: channel.Columns, device: torch.device) -> Tensor:
+    to_device = torch_utils.async_tensor_h2d
+    moved = (
+        x if x.device == device else to_device(x.contiguous().numpy(), device) for x in columns
+    )
+    return torch.cat([x.float() for x in moved], 1)
 
 
 def to_front_end(

@@ -20,6 +20,7 @@ class Call(NamedTuple):
     method: str
     variant: Hashable
     shadow: str
+    adapter: int = 0  # vLLM's number of a LoRA adapter; 0 is the base model
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +54,7 @@ class Request:
         slot: int = 0,
         temperature: float = 0.0,
         read_back: range = range(0),
+        adapter: int = 0,
     ) -> "Request":
         """`scored_len` is the prompt's length if its log-probabilities are wanted.
         `reads_one_token` says that vLLM takes nothing from its logits but the token that wins."""
@@ -64,7 +66,7 @@ class Request:
         certain = certain and reads_one_token and (method.skips_samples or not temperature)
         return cls(
             options,
-            Call(options.decoding, method.variant(options), declared.shadow_of(options)),
+            Call(options.decoding, method.variant(options), declared.shadow_of(options), adapter),
             bits(method.settings(generating)),
             bits(method.settings(options)),
             bits(method.padding(options)),
@@ -161,10 +163,18 @@ def scored_rows(batch: Iterable[Span]) -> list[Row]:
 
 
 def calls(rows: Iterable[Row], max_rows: int) -> Iterator[list[Row]]:
-    """Split rows into lists that can each run as one call."""
+    """Split rows into lists that can each run as one call.
+
+    A request's drafts stay together, since each one's penalties depend on those before it.
+    """
     by_call = defaultdict(list)
     for row in rows:
         by_call[row.request.call].append(row)
     for alike in by_call.values():
-        for start in range(0, len(alike), max_rows):
-            yield alike[start : start + max_rows]
+        start = 0
+        while start < len(alike):
+            end = start + max_rows
+            if end < len(alike) and alike[end].nth < max_rows:
+                end -= alike[end].nth
+            yield alike[start:end]
+            start = end

@@ -38,6 +38,12 @@ class Batch:
         """From the device: under async scheduling, the host knows only an upper bound."""
         return self.positions.index_select(0, tokens).int()
 
+    def model_inputs(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The token ids and rotary positions that the main pass gave these tokens."""
+        if (rotary := self.model.rotary_positions) is not None:
+            positions = rotary.index_select(1, tokens)
+        return self.input_ids.index_select(0, tokens), positions
+
 
 @dataclass
 class EngineRows:
@@ -115,8 +121,7 @@ class EngineRows:
     def _query(self, mask: Tensor, rows: Tensor | slice, run: Run) -> Tensor:
         side = QueryShadow(self.batch.caches, self.requests[rows], self.positions[rows], mask[rows])
         self.batch.shadow_tokens += len(side.positions)
-        input_ids = self.batch.input_ids.index_select(0, self.tokens[rows])
-        return run(side, input_ids, side.positions)
+        return run(side, *self.batch.model_inputs(self.tokens[rows], side.positions))
 
     def _with_real(self, real: Tensor, shadow: Tensor) -> tuple[Tensor, Tensor]:
         """Both streams' expert states, for one read of the experts' weights."""

@@ -86,6 +86,7 @@ class DecodingRunner(Runner):
                 slot=slot,
                 temperature=params.temperature,
                 read_back=range(*admitted.read_back or (0, 0)),
+                adapter=decoder.model.adapters.of_slot(slot),
             )
             if request.contrasts or request.observers:
                 self._requests[new.req_id] = request
@@ -114,10 +115,13 @@ class DecodingRunner(Runner):
         logits = self.decoder.sample(
             batch,
             rows,
-            lambda: model.compute_logits(hidden_states[input_batch.logits_indices]),
+            lambda: self._stock_logits(
+                model.compute_logits, hidden_states[input_batch.logits_indices]
+            ),
             len(input_batch.logits_indices),
             Constraints(self.decoder.sampler, input_batch, grammar_output).apply,
         )
+        self.decoder.model.adapters.restore()
         unused = [logits]
         with swapped("supply_logits", model, lambda *_: unused.pop()):
             output = super().sample(hidden_states, input_batch, grammar_output)
@@ -126,6 +130,10 @@ class DecodingRunner(Runner):
         banned = grammar_output is not None or self.masked_token_ids is not None
         self._observed += self.decoder.observing.finish(logits, output[0].sampled_token_ids, banned)
         return output
+
+    def _stock_logits(self, compute_logits: Any, hidden: Tensor) -> Tensor:
+        self.decoder.model.adapters.restore()
+        return compute_logits(hidden)
 
     def score_with_methods(
         self, score: Any, compute_logits: Any, hidden_states: Tensor, *args: Any
@@ -138,7 +146,9 @@ class DecodingRunner(Runner):
         def logits_of(tokens: Tensor) -> Tensor:
             chunk = range(int(tokens[0]), int(tokens[0]) + len(tokens))
             hidden = hidden_states[chunk.start : chunk.stop]
-            return self.decoder.score(batch, rows, lambda: compute_logits(hidden), chunk)
+            return self.decoder.score(
+                batch, rows, lambda: self._stock_logits(compute_logits, hidden), chunk
+            )
 
         with swapped("score_in_small_chunks", self._scorer_module, self.decoder.max_rows):
             return score(logits_of, torch.arange(len(hidden_states)), *args)

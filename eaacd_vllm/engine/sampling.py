@@ -20,7 +20,11 @@ class StockSampler:
     def __init__(self, runner: Runner) -> None:
         self.runner, sampler = runner, runner.sampler
         # False if its draws do not come from `engine.noise`; the self-check settles the rest.
-        self.noise_is_known = sampler.trace_replay_state is None and not sampler.use_fp64_gumbel
+        self.noise_is_known = not (
+            sampler.trace_replay_state is not None
+            or sampler.use_fp64_gumbel
+            or runner.vllm_config.speculative_config
+        )
         # vLLM's own flag is also set by a temperature or a top-k, which change no logit's rank.
         processors = [*sampler.logits_processors, sampler.thinking_budget_state]
         self._active = np.zeros((len(processors), runner.max_num_reqs), bool)

@@ -47,7 +47,9 @@ def run(worker: Any) -> bool:
     decoder = runner.decoder
     with gpu_sync_allowed():
         _check_plumbing(runner, decoder)
-        outcomes = measure(worker)
+        # A pipeline's last stage cannot run prompts alone. It offers no method that they check.
+        is_pipeline = runner.vllm_config.parallel_config.pipeline_parallel_size > 1
+        outcomes = {} if is_pipeline else measure(worker)
     decoder.shadow_tokens.clear()  # start-up is not traffic
     set_random_seed(runner.vllm_config.model_config.seed)
     if not outcomes.pop(NOISE, Outcome(0, 0)).passed:
@@ -63,7 +65,7 @@ def run(worker: Any) -> bool:
             raise UserError(message)
         logger.error("%s Serving all the same, for self_check=warn: answers may be wrong.", message)
     passed = all(outcome.passed for outcome in outcomes.values())
-    if passed and worker.rank == 0:
+    if passed and outcomes and worker.rank == 0:
         figures = ", ".join(f"{check.name} {o.error:.1e}" for check, o in outcomes.items())
         seconds = time.monotonic() - start
         logger.info("Decoding self-check passed in %.1f s; relative errors: %s", seconds, figures)
@@ -102,11 +104,11 @@ def _check_plumbing(runner: Runner, decoder: Decoder) -> None:
 
 
 def _steps(worker: Any, seed: int) -> Iterator[Step]:
-    """The end of a prefill, which vLLM runs as a piecewise graph, and a decode step."""
+    """The end of a prefill, which vLLM runs as a piecewise graph, a decode step, and drafts."""
     runner = worker.model_runner
     decoder, requests = runner.decoder, every_call(runner.decoder)
     methods = {request.call.method: request for request in reversed(requests)}.values()
-    for state in probe.steps(worker, runner, seed):
+    for state in probe.steps(worker, runner, seed, decoder.model.adapters):
         stock.vet(state, stock.Step, "runner.execute_model_state")
         if decoder.model.taps.is_poisoned():
             raise decoder.model.skipped_taps()
@@ -121,6 +123,7 @@ def _steps(worker: Any, seed: int) -> Iterator[Step]:
             if inputs.num_tokens == len(spans):  # so that a broken method fails now
                 for request in methods:
                     decoder.graphs.run(decoder.jobs.contrast(batch, step.rows(request)[:1]))
+        decoder.model.adapters.restore()
         decoder.model.taps.poison()
 
 

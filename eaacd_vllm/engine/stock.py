@@ -56,6 +56,10 @@ class _Inputs(Protocol):
     positions: Tensor
 
 
+class _Loras(Protocol):
+    lora_ids: np.ndarray
+
+
 class Runner(Protocol):
     vllm_config: VllmConfig
     device: torch.device
@@ -63,6 +67,11 @@ class Runner(Protocol):
     max_model_len: int
     max_num_reqs: int
     max_num_tokens: int
+    decode_query_len: int
+    uses_inputs_embeds: bool
+    model_state: Any
+    lora_state: _Loras
+    maybe_setup_dummy_loras: Callable[..., Any]
     model_memory_usage: int
     masked_token_ids: Tensor | None
     attn_groups: list[list[Any]]

@@ -4,7 +4,6 @@ vLLM gives the KV cache all the memory that start-up did not use, and its own wa
 plain. So each method's worst case runs here, where vLLM is measuring.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.engine import plan
+from eaacd_vllm.engine.adapters import BASE
 from eaacd_vllm.engine.decoder import Decoder
 from eaacd_vllm.engine.passes.kv import BlankCaches, Caches
 from eaacd_vllm.engine.passes.shadow import Reencoding, reencode
@@ -24,6 +24,7 @@ from eaacd_vllm.engine.rows import Batch
 from eaacd_vllm.engine.skipping import skipped_rows
 from eaacd_vllm.engine.stock import Runner
 from eaacd_vllm.methods.base import Skip
+from eaacd_vllm.models import setups
 from eaacd_vllm.options import Options
 
 
@@ -51,7 +52,7 @@ def wider_logits(runner: Runner, decoder: Decoder) -> Iterator[Tensor]:
     the copies that observers keep."""
     copies = sum(observer.logits_copies for observer in decoder.observing.observers.values())
     width = 4 - runner.dtype.itemsize + 4 * copies
-    size = runner.max_num_reqs * runner.vllm_config.model_config.get_vocab_size()
+    size = decoder.max_logits * runner.vllm_config.model_config.get_vocab_size()
     yield torch.empty(size * width, dtype=torch.uint8, device=runner.device)
 
 
@@ -64,6 +65,8 @@ def every_call(decoder: Decoder) -> list[Request]:
         for options in method.variants()
     )
     possible = (r for r in requests if decoder.model.attention or r.call.shadow == "none")
+    if setups.stops_reencode(decoder.model.config):
+        possible = (request for request in possible if request.call.shadow != "reencode")
     return list({request.call: request for request in possible}.values())
 
 
@@ -85,8 +88,12 @@ def rehearse(runner: Runner, decoder: Decoder) -> None:
     """Run every call at its largest, in a full batch, against a blank page."""
     positions = torch.zeros_like(runner.input_buffers.positions)
     batch, requests = _batch(runner, decoder, BlankCaches(runner), positions), every_call(decoder)
-    size = max(decoder.max_rows, min(runner.max_num_reqs, runner.max_num_tokens))
-    stock = functools.partial(decoder.model.module.compute_logits, batch.hidden[:size])
+    size = max(decoder.max_rows, min(decoder.max_logits, runner.max_num_tokens))
+
+    def stock() -> Tensor:
+        decoder.model.adapters.use(BASE, size)
+        return decoder.model.module.compute_logits(batch.hidden[:size])
+
     for request in requests:
         request = replace(request, observers=_every_observer(decoder, request))
         # Each token is a sequence's first, so the weak models' attention is quick.

@@ -5,6 +5,7 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 import torch
+from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.v1.worker.gpu_worker import Worker
 
 from eaacd_kernels.backend import INTERPRETED, uses_triton
@@ -19,6 +20,9 @@ logger = logging.getLogger(f"vllm.{__name__}")
 class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
     def init_device(self) -> None:
         super().init_device()
+        self._self_check_failed = False
+        if not get_pp_group().is_last_rank:  # it has no logits, so it runs as stock vLLM does
+            return
         # The CPU worker builds its runner inline, so this is the one way that suits both.
         kind = type(self.model_runner)
         check_role("worker", Worker)
@@ -29,7 +33,8 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
         self.model_runner.__class__ = type(f"Decoding{kind.__name__}", (DecodingRunner, kind), {})
 
     def compile_or_warm_up_model(self) -> Any:
-        runner = self.model_runner
+        if not isinstance(runner := self.model_runner, DecodingRunner):
+            return super().compile_or_warm_up_model()
         stock.vet(runner, stock.Runner, "runner")
         if self.device.type == "cuda":
             stock.vet(runner, stock.GpuRunner, "runner")
@@ -47,14 +52,15 @@ class DecodingWorker(Worker if TYPE_CHECKING else object):  # type: ignore[misc]
 
     def extend_kv_cache(self, num_blocks: int) -> None:
         super().extend_kv_cache(num_blocks)
-        self._get_ready()
+        if isinstance(self.model_runner, DecodingRunner):
+            self._get_ready()
 
     def self_check_failed(self) -> bool:
         return self._self_check_failed
 
     def _get_ready(self) -> None:
         self._self_check_failed = not selfcheck.run(self)
-        if self.rank == 0:
+        if get_tensor_model_parallel_rank() == 0:
             self._announce()
 
     def _announce(self) -> None:

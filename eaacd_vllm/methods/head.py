@@ -17,7 +17,8 @@ class Head:
     """logits = scale·W·h, where W may be this rank's share of the vocabulary.
 
     Args:
-        weight: [rows, D]; rows past the vocabulary's end are padding.
+        weight: [rows, D]; rows past the vocabulary's end are padding. With no rows, the head is
+            not linear, and can only `project`.
         scale: the model's logit scaling.
         vocab: V, over all ranks; by default the rows of `weight`.
         first_token: the token id of the first row.
@@ -38,6 +39,10 @@ class Head:
         self.vocab = vocab or len(weight)
         self._linear = linear or (lambda x: F.linear(x, weight))
         self._unpadded = weight[: self.vocab - first_token]
+
+    @property
+    def is_linear(self) -> bool:
+        return len(self.weight) > 0
 
     def project(self, hidden: Tensor) -> Tensor:
         """[..., D] -> [..., V], in the model's dtype."""

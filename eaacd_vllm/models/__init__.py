@@ -71,8 +71,6 @@ def _why_opaque(model: "ModelConfig") -> Iterator[str]:
     text = model.hf_text_config
     if model.is_hybrid or model.is_attention_free:
         yield "has recurrent layers"
-    if model.is_multimodal_model:
-        yield "is multimodal"
     if model.uses_alibi:
         yield "uses ALiBi"
     yield from (why for name, why in _OPAQUE_SETTINGS.items() if getattr(text, name, None))

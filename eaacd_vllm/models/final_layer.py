@@ -12,21 +12,32 @@ from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods.base import Experts
 from eaacd_vllm.methods.head import Head
 from eaacd_vllm.models.moe_kernels import check_routable, routes_to_one
-from eaacd_vllm.models.parts import Parts, rms_gains
+from eaacd_vllm.models.parts import LORA_ADVICE, Parts, is_adapted, rms_gains
 
 _MOST_STATE_ELEMENTS = 2**27  # rows × experts × hidden size, which a call's memory follows
 
 
-def lm_head(model: Any) -> Head:
+def lm_head(model: Any, config: Any, needed_by: str | None) -> Head:
+    """`needed_by` is a method that needs the head's weights. Without one, any head will do."""
     head: Any = getattr(model, "lm_head", None)
     processor: Any = getattr(model, "logits_processor", None)
     weight: Any = getattr(head, "weight", None)
     plain = weight is not None and weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    if not plain or processor.soft_cap is not None or getattr(head, "bias", None) is not None:
-        raise UserError(
-            "--decoding needs a plain linear LM head, with no quantisation, bias or soft cap; "
-            "serve this checkpoint without --decoding."
+    fault = None
+    if is_adapted(processor):
+        fault = f"an LM head that no adapter changes; {LORA_ADVICE}"
+    elif not plain or processor.soft_cap is not None or getattr(head, "bias", None) is not None:
+        fault = (
+            "a plain linear LM head, with no quantisation, bias or soft cap; give --decoding only "
+            "plain or temper"
         )
+    if fault and needed_by:
+        raise UserError(f"{needed_by} needs {fault}.")
+    if fault:
+        device = next(model.parameters()).device
+        no_weight = torch.empty(0, config.get_hidden_size(), dtype=config.dtype, device=device)
+        return Head(no_weight, vocab=config.get_vocab_size(), linear=model.compute_logits)
+    head = head.base_layer if is_adapted(head) else head  # tied to embeddings that have adapters
     return Head(
         weight,
         processor.scale,

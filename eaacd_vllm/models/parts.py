@@ -7,11 +7,15 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.models import supports_multimodal
+from vllm.model_executor.models.utils import PPMissingLayer
 
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.models import Family
 
 _ONE_PLUS_WEIGHT = {"GemmaRMSNorm", "Qwen3_5RMSNorm"}
+LORA_ADVICE = (
+    "name the modules that your adapters change, as in --lora-target-modules qkv_proj o_proj"
+)
 
 
 class Parts:
@@ -20,6 +24,11 @@ class Parts:
         self.text = module.get_language_model() if supports_multimodal(module) else module
 
     def input_norm(self, layer: int) -> nn.Module:
+        if isinstance(self._layers[layer], PPMissingLayer):
+            raise UserError(
+                f"A probe reads layer {layer}, which is not on the pipeline's last stage; use "
+                "fewer stages, or give the last one more layers with VLLM_PP_LAYER_PARTITION."
+            )
         return self._find(self._layers[layer], self.family.input_norm)
 
     @property
@@ -30,6 +39,8 @@ class Parts:
     def block(self) -> Any:
         """The last layer's mixture of experts."""
         for child in self.last_layer.children():
+            if is_adapted(getattr(child, "experts", None)):
+                raise UserError(f"Contrasted experts cannot have adapters; {LORA_ADVICE}.")
             if isinstance(getattr(child, "experts", None), MoERunner):
                 return child
         raise UserError(
@@ -70,3 +81,8 @@ def rms_gains(norm: Any) -> Tensor | None:
     if _ONE_PLUS_WEIGHT & {kind.__name__ for kind in type(norm).__mro__}:
         return norm.weight.float() + 1
     return norm.weight if isinstance(norm, RMSNorm) else None
+
+
+def is_adapted(layer: Any) -> bool:
+    """Whether vLLM has wrapped the layer so that adapters may change it."""
+    return hasattr(layer, "base_layer")

@@ -46,6 +46,7 @@ class Asked:
     structured: bool = False  # a grammar shapes its content
     read_back: int = 0  # the tokens of a given message, which is read and not generated
     prompt_text: Callable[[], str] = str  # slow for a long prompt
+    adapter: str | None = None  # the name of its LoRA adapter
 
     @property
     def is_traffic(self) -> bool:

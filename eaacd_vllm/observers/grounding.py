@@ -100,7 +100,13 @@ class _Judging(SentenceReader):
         return self.judged_length()
 
     def fields(self) -> dict[str, Any]:
-        return {"sentences": self._sentences}
+        fields: dict[str, Any] = {"sentences": self._sentences}
+        if adapter := self._asked.adapter:
+            fields["grounding_warning"] = (
+                f"The grounding model was fitted on the base model, not with {adapter}. "
+                "Its scores may not hold for this answer."
+            )
+        return fields
 
     def judge(self, sentence: Sentence, text: str, mean: NDArray | None) -> None:
         own = sentence_terms(text)
@@ -124,6 +130,8 @@ class _Judging(SentenceReader):
 
     def finish(self, ending: Ending) -> str | None:
         super().finish(ending)
+        if self._asked.adapter:
+            self._count("grounding_outside_fit")
         if not self.dropped or ending.calls_tools:
             return None
         edges = [0, *(edge for span in self.dropped for edge in span), len(self.content)]

@@ -119,6 +119,8 @@ class _Judging(Reader):
         abstain = not self._exempt and self._model.abstains(risk, asked.options.risk_threshold)
         fields: dict[str, Any] = {"risk": risk, "abstain": abstain}
         outside = self._model.outside_fit(asked.temperature, asked.truncates, self._tally.count)
+        if asked.adapter:
+            outside = f"The risk model was fitted on the base model, not with {asked.adapter}."
         if cause := self._mismatch or outside:
             fields["risk_warning"] = f"{cause} Its risk may not hold for this answer."
         return fields

@@ -165,7 +165,7 @@ PATCHES = {
     "plan_requests": _at("runner.add_requests", takes="scheduler_output"),
     "forget_request": _at("runner._remove_request", takes="req_id"),
     "sample_with_methods": _at("runner.sample", takes="hidden_states input_batch grammar_output"),
-    # engine/runner.py and engine/sampling.py
+    # engine/runner.py, engine/adapters.py and engine/sampling.py
     "supply_logits": _at("model.compute_logits", takes="..."),
     "score_with_methods": _at(
         "scorer.compute_prompt_logprobs",
@@ -176,6 +176,9 @@ PATCHES = {
     "send_observers_numbers": _at(
         "scorer.compute_prompt_token_id_logprobs",
         takes="logits_fn hidden_states input_batch prompt_lens",
+    ),
+    "note_main_adapters": _at(
+        "runner._set_active_loras", takes="prompt_lora_mapping token_lora_mapping ..."
     ),
     "note_active_processor": _at(
         "vllm.v1.worker.gpu.sample.logits_processor.interface:LogitsProcessor.add_request",

@@ -16,17 +16,28 @@ class Case(NamedTuple):
     max_num_seqs: int | None = None
     layers: int = 2
     fault: Callable[[], None] | None = None  # plants itself, before the engine starts
-    risk: bool = False  # whether it has a risk file, for plain
+    risk: bool = False  # whether it has a risk file, for plain, and a grounding file
     kv_cache_dtype: str = "auto"
     expert_parallel: bool = False
     shadow: str = "query"  # EAACD's by default
+    feature: str = ""  # in `FEATURES`
 
     def __str__(self):
         parts = self.shape, f"{self.ranks}x{self.card}", self.decoding or "stock", self.max_num_seqs
         parts += self.layers != 2 and f"{self.layers}layers", self.fault and self.fault.__name__
-        parts += self.kv_cache_dtype != "auto" and "fp8kv", self.expert_parallel and "ep"
+        parts += (
+            self.kv_cache_dtype != "auto" and "fp8kv",
+            self.expert_parallel and "ep",
+            self.feature,
+        )
         return "-".join(str(part) for part in parts if part)
 
+
+FEATURES = {
+    "mtp": {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}},
+    "lora": {"enable_lora": True, "lora_target_modules": ["qkv_proj", "o_proj"]},
+    "offloading": {"kv_offloading_size": 1},
+}
 
 COSTED = Case("qwen1.5-moe", "H100", max_num_seqs=128)
 STOCK = COSTED._replace(decoding=None)
@@ -34,12 +45,16 @@ MARLIN = Case("qwen3-moe-fp8", "A100")
 TWO_H100S = Case("qwen3-moe", "H100", 2)
 REROUTED_B200 = Case("qwen3-moe-fp8", "B200", decoding="scmoe")
 DEFAULT_B200 = Case("qwen3-moe", "B200", decoding="eaacd,cd")
-WITH_RISK = Case("granite", "L4", decoding="eaacd,cad", risk=True)
+WITH_RISK = Case("granite", "L4", decoding="eaacd,cad", risk=True, feature="offloading")
 GPT_OSS = Case("gpt-oss-20b", "H100", max_num_seqs=8)
 DEEPSEEK = Case("deepseek-v3", "H100", max_num_seqs=64, kv_cache_dtype="fp8")
 FUSED_NORMS = Case("qwen3.5-moe", "H100", 2, max_num_seqs=2, shadow="none")
+DRAFTING = Case("glm-4.5-air", "H100", max_num_seqs=8, feature="mtp")
+ADAPTED = Case("qwen3-moe", "H100", max_num_seqs=8, feature="lora")
 
 CASES = [
+    DRAFTING,
+    ADAPTED,
     DEEPSEEK,
     GPT_OSS,
     DEFAULT_B200,

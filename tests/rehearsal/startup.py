@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.rehearsal.cards import CARDS
+from tests.rehearsal.cases import FEATURES
 
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 
@@ -91,7 +92,9 @@ def _start(case, folder):
     from vllm.v1.engine.llm_engine import LLMEngine
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
+    from benchmarks.load import with_number_tokenizer
     from tests.rehearsal.fake_gpu import verdicts
+    from tests.support.grounding import grounding_file
     from tests.support.risk import risk_file
 
     load_general_plugins()
@@ -108,7 +111,9 @@ def _start(case, folder):
         options["cd_amateur"] = str(SHAPES / "qwen-amateur")
     if case.risk:
         weights = np.ones(published["hidden_size"])
+        model = with_number_tokenizer(model, folder / str(case))  # sentences need a tokenizer
         options["risk_model"] = risk_file(folder, model, "plain", weights)
+        options["grounding_model"] = grounding_file(folder, model, weights)
     config = EngineArgs(
         model=str(model),
         decoding=case.decoding,
@@ -117,9 +122,10 @@ def _start(case, folder):
         enable_expert_parallel=case.expert_parallel,
         kv_cache_dtype=case.kv_cache_dtype,
         max_num_seqs=case.max_num_seqs,
-        skip_tokenizer_init=True,
+        skip_tokenizer_init=not case.risk,
         load_format="dummy",
         hf_overrides=fewer_layers,
+        **FEATURES.get(case.feature, {}),
     ).create_engine_config(UsageContext.OPENAI_API_SERVER)
     # Only now, so that all which follows from compiling by default has been decided.
     compilation = config.compilation_config
@@ -176,6 +182,10 @@ def _serve(engine, device, case, report):
         name, device.waits = options.get("risk", options["decoding"]), 0
         add(options, tokens=6, temperature=0)
         report.steps[name], report.waits[name] = finish()[2], device.waits
+    if case.risk:
+        device.waits = 0
+        add(methods[0] | {"grounding": "report"}, tokens=6, temperature=0)
+        report.steps["grounding"], report.waits["grounding"] = finish()[2], device.waits
     device.skips = True
     add(methods[1], tokens=6, temperature=0)
     report.steps["skipped"] = finish()[2]

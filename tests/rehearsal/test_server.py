@@ -20,6 +20,7 @@ from tests.support.plugins import plugged
 from tests.support.reference import Reference
 from tests.support.risk import assert_risks_agree, risk_file
 from tests.support.server import INTERPRETER, serve
+from tests.support.skipping import assert_skipping_changes_no_sample
 from tests.support.toy.reference import assert_gauge_is_streamed, assert_toy_is_served
 
 PROMPT = random_prompt(30, 12)  # the interpreter takes most of a second for each row
@@ -139,3 +140,7 @@ def test_samples_are_the_same_with_the_skip_as_without(server, body):
     before = server.metric("eaacd_skipped_tokens_total")
     assert ask(OPTIONS) == ask(OPTIONS | {"eaacd_skip": "off"})
     assert 0 < server.metric("eaacd_skipped_tokens_total") - before < 16
+
+
+def test_skipping_changes_no_sample_at_any_temperature_or_truncation(server):
+    assert_skipping_changes_no_sample(server, [[token] for token in PROMPT[:2]], 3, examples=4)

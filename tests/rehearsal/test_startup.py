@@ -97,6 +97,24 @@ def test_a_risk_makes_the_host_wait_no_more(started, show, case):
     assert report.waits["eaacd"] > report.waits["plain"]  # its skip reads a count
 
 
+@each(cases.WITH_RISK)
+def test_grounding_makes_the_host_wait_no_more(started, show, case):
+    report = started(case)
+    show("Grounding", {"extra operations a step": report.extra_operations("grounding")})
+    assert 0 < report.extra_operations("grounding") <= 10
+    assert report.waits["grounding"] == report.waits["plain"]
+
+
+@each(cases.DRAFTING)
+def test_a_steps_drafts_share_one_shadow_pass(started, case):
+    names = [launch.name for launch in started(case).steps["eaacd"]]
+    assert names.count("triton::_masked_attention_kernel") == case.layers
+    assert any("rejection" in name for name in names)
+    assert "triton::_masked_attention_kernel" not in {
+        x.name for x in started(case).steps["skipped"]
+    }
+
+
 @each(cases.COSTED)
 def test_extra_memory(started, show, case):
     ours, stock = started(case), started(cases.STOCK)

@@ -104,11 +104,10 @@ def test_a_multimodal_model_serves_text_alone(checkpoint, tmp_path):
     whole = Gemma3ForConditionalGeneration(config)
     whole.model.language_model, whole.lm_head = text.model, text.lm_head
     whole.save_pretrained(build_checkpoint("gemma", tmp_path))
-    with pytest.raises(UserError, match="pass --language-model-only"), offline(tmp_path, "dola"):
-        pass
     reference = Reference(checkpoint("gemma"))
-    with offline(tmp_path, "dola", language_model_only=True) as engine:
-        assert_matches_reference(engine, reference, random_prompt(55), {"decoding": "dola"})
+    with offline(tmp_path, "dola,cad", language_model_only=True) as engine:
+        for options in ({"decoding": "dola"}, CAD):
+            assert_matches_reference(engine, reference, random_prompt(55), options)
 
 
 def test_layers_that_we_cannot_read(tmp_path):

@@ -11,6 +11,16 @@ from eaacd_vllm.evaluation.report import stats
 from eaacd_vllm.evaluation.report.stats import Estimate
 
 
+def by_answer(examples: Sequence[Example], scores: NDArray) -> tuple[NDArray, NDArray, NDArray]:
+    """Each answer's source, its highest score, and whether it has an unsupported sentence."""
+    keys = [(example.source, example.answer) for example in examples]
+    answers, answer_of = np.unique(keys, axis=0, return_inverse=True)
+    worst = np.zeros(len(answers))
+    np.maximum.at(worst, answer_of, scores)
+    unsupported = np.bincount(answer_of, [example.unsupported for example in examples]) > 0
+    return answers[:, 0], worst, unsupported
+
+
 def measures(
     examples: Sequence[Example], scores: NDArray, flagged: NDArray
 ) -> dict[str, Estimate | None]:
@@ -30,17 +40,13 @@ def measures(
         groups = sources[among].tolist()
         return stats.proportion(flagged[among].tolist(), groups) if groups else None
 
-    keys = [(example.source, example.answer) for example in examples]
-    answers, answer_of = np.unique(keys, axis=0, return_inverse=True)
-    worst = np.zeros(len(answers))
-    np.maximum.at(worst, answer_of, scores)
-    has_unsupported = np.bincount(answer_of, truth) > 0
+    answer_sources, worst, has_unsupported = by_answer(examples, scores)
     return {
         "AUROC by sentence": auroc(scores),
         "  of the share of new words alone": auroc(words),
         "  for claims that the passage lacks": auroc(scores, ~contradicts),
         "  for contradictions": auroc(scores, contradicts | ~truth),
-        "AUROC by answer": stats.auroc(has_unsupported, worst, groups=answers[:, 0].tolist()),
+        "AUROC by answer": stats.auroc(has_unsupported, worst, groups=answer_sources.tolist()),
         "Unsupported sentences flagged": share_flagged(truth),
         "Other sentences flagged": share_flagged(~truth),
     }
