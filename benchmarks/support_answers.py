@@ -31,6 +31,13 @@ def articles() -> dict[str, dict[str, Any]]:
     return {article["id"]: article for article in listed["articles"]}
 
 
+def labelled() -> list[dict[str, Any]]:
+    """Granite's answers. Each sentence is model-labelled as invented, contradicts, supported,
+    no claim or unclear. Some answers also have accepted answers and a grade."""
+    lines = (DATA / "support_answers.jsonl").read_text(encoding="utf-8").splitlines()
+    return [json.loads(line) for line in lines]
+
+
 def chat(article: dict[str, Any], question: str) -> list[Json]:
     system = f'{SYSTEM}\n\n<doc id="{article["id"]}">{article["text"]}</doc>'
     return [{"role": "system", "content": system}, {"role": "user", "content": question}]

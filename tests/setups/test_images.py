@@ -27,7 +27,7 @@ def generate(engine, prompt, options, **params):
 
 
 def test_eaacd_and_grounding_match_the_reference(checkpoint, tmp_path):
-    """LLaVA around a tiny Qwen3-MoE. The reference gets the image's embeddings as further tokens."""
+    """LLaVA around a tiny Qwen3-MoE. To the reference, the image's embeddings are new tokens."""
     reference = Reference(checkpoint("qwen3"))
     text, tokenizer = (
         reference.model.model,
