@@ -30,7 +30,8 @@ from tests.support.server import Server, serve
 PLAIN = {"decoding": "plain"}
 SERVERS = {
     "ours": ("--decoding", "eaacd", "--dtype", "float32"),
-    "bfloat16": ("--decoding", "eaacd,cad", "--dtype", "bfloat16"),
+    "cad": ("--decoding", "cad", "--dtype", "float32"),
+    "bfloat16": ("--decoding", "eaacd", "--dtype", "bfloat16"),
     "stock": ("--dtype", "float32"),
 }
 
@@ -60,9 +61,8 @@ VARIANTS = {
     "risk": Variant(PLAIN | {"risk": "report"}),
     "grounding": Variant(PLAIN | {"grounding": "report", "passage_tokens": [1, 20]}),
     "risk, bfloat16": Variant(PLAIN | {"risk": "report"}, "bfloat16"),
-    "cad, no skip": Variant(
-        {"decoding": "cad", "passage_tokens": [1, 20], "cad_skip": "off"}, "bfloat16"
-    ),
+    "cad, no skip": Variant({"passage_tokens": [1, 20], "cad_skip": "off"}, "cad"),
+    "plain on cad's server": Variant(PLAIN, "cad"),
     "plain, 32 requests": Variant(PLAIN, requests=32),
     "bfloat16, 32 requests": Variant(PLAIN, "bfloat16", 32),
     "plain, 8 requests": Variant(PLAIN, requests=8),
@@ -112,7 +112,7 @@ SUITES = {
     "risk": Suite(rounds=64, tokens=8, ratios=[("risk", "plain", 1.03)]),
     "grounding": Suite(rounds=64, tokens=8, ratios=[("grounding", "plain", 1.03)]),
     "risk-bfloat16": Suite(rounds=200, tokens=8, ratios=[("risk, bfloat16", "bfloat16", 1.03)]),
-    "cad": Suite(rounds=32, tokens=8, ratios=[("cad, no skip", "bfloat16", 2.05)]),
+    "cad": Suite(rounds=32, tokens=8, ratios=[("cad, no skip", "plain on cad's server", 2.05)]),
     "stock": Suite(
         rounds=8,
         tokens=16,

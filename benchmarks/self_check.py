@@ -20,8 +20,8 @@ from benchmarks.harness import save
 
 
 def conditions(decoder: Any) -> Iterator[tuple[str, AbstractContextManager[Any]]]:
-    from eaacd_vllm.engine.passes.kv import Caches
-    from eaacd_vllm.engine.passes.shadow import QueryShadow
+    from eaacd_vllm.engine.side_passes.kv import Caches
+    from eaacd_vllm.engine.side_passes.shadow import QueryShadow
 
     def shifted(caches: Caches, layer: Any, of: Any = Caches.of) -> Any:
         cache = of(caches, layer)

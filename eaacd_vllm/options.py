@@ -82,8 +82,8 @@ _SWITCHES = [k for k, field in Options.model_fields.items() if "off" in get_args
 _OUR_PREFIX = re.compile(
     "|".join(rf"{re.escape(d.name)}(\b|_)" for d in _DECLARED if d.options and d.owns_prefix)
 )
-_ONE_SLIP = 0.85  # difflib's ratio: "decodnig" is 0.88 from "decoding"
-_WORDS = ("encoding", "recoding")  # as near as that, and no slip
+_ONE_TYPO = 0.85  # difflib's ratio: "decodnig" is 0.88 from "decoding"
+_WORDS = ("encoding", "recoding")  # real words, though as near to "decoding" as a typo
 _MOST_COMPARED = 256  # difflib is slow, and a request may hold any number of keys
 _Model = TypeVar("_Model", bound=OptionSet)
 
@@ -121,16 +121,16 @@ def our_keys(xargs: Mapping[str, Any] | None) -> dict[str, Any]:
         for position, (key, value) in enumerate((xargs or {}).items())
         if (name := str(key)[:80].lower()) in _KEYS
         or _OUR_PREFIX.match(name)
-        or (position < _MOST_COMPARED and _is_slip(name))
+        or (position < _MOST_COMPARED and _is_typo(name))
     }
 
 
-def _is_slip(name: str) -> bool:
-    # By ratio alone, "temperature" would be a slip for "cd_temperature".
+def _is_typo(name: str) -> bool:
+    # By ratio alone, "temperature" would be a typo for "cd_temperature".
     alike = [key for key in _KEYS if abs(len(key) - len(name)) <= 2]
-    if any(sorted(key) == sorted(name) for key in alike):  # a short key's swap is far by ratio
+    if any(sorted(key) == sorted(name) for key in alike):  # swapped letters in a short key
         return True
-    return name not in _WORDS and bool(difflib.get_close_matches(name, alike, 1, _ONE_SLIP))
+    return name not in _WORDS and bool(difflib.get_close_matches(name, alike, 1, _ONE_TYPO))
 
 
 class ServerOptions(BaseModel):

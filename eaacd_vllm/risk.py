@@ -78,7 +78,7 @@ class Signals(NamedTuple):
         )
 
 
-class Tally:
+class RunningFeatures:
     """A running summary of an answer, so that a stream's risk costs the same at every token."""
 
     def __init__(self) -> None:
@@ -116,11 +116,14 @@ class Tally:
         return values | {n: v for n in optional if not math.isnan(v := getattr(mean, n))}
 
 
+Tally = RunningFeatures  # its released name
+
+
 def features(trace: Trace) -> dict[Feature, float]:
-    tally = Tally()
+    running = RunningFeatures()
     for step in trace:
-        tally.add(Signals.of(step))
-    return tally.features()
+        running.add(Signals.of(step))
+    return running.features()
 
 
 def _among(names: Sequence[Feature], trace: Trace) -> dict[Feature, float]:

@@ -34,7 +34,9 @@ def test_no_state_changes_the_top_token_of_a_certain_row():
         head = Head(weight, scale)
         hidden = F.rms_norm(drawn(ROWS, size), [size], gamma)
         z, ones = head.project(hidden), torch.ones(ROWS)
-        certain = skippable(z, torch.arange(ROWS), ones, 0 * ones, 0 * ones, head.reach(gamma)) >= 0
+        certain = (
+            skippable(z, torch.arange(ROWS), ones, 0 * ones, 0 * ones, head.skip_bound(gamma)) >= 0
+        )
 
         # For each rival, the high state leans wholly to it, and the low one wholly away.
         towards = (weight[None].float() - weight[z.argmax(-1), None].float()) * gamma  # [R, V, D]
@@ -49,7 +51,7 @@ def test_no_state_changes_the_top_token_of_a_certain_row():
         # Sampled, it must win with the row's noise too: from z, and from any contrast.
         gumbel = -(-torch.rand(ROWS, vocab, generator=noise).log()).log()
         heat, unflattened = 2 * torch.rand(ROWS, generator=noise), (drawn(ROWS) > 0).float()
-        args = z, torch.arange(ROWS), ones, 0 * ones, 0 * ones, head.reach(gamma)
+        args = z, torch.arange(ROWS), ones, 0 * ones, 0 * ones, head.skip_bound(gamma)
         drawn_for_sure = skippable(*args, Sampling(gumbel, heat, unflattened)) >= 0
         one_group = torch.ones(len(projected), dtype=torch.int32)
         logits = contrast(projected, one_group, None, unflattened.repeat_interleave(vocab)).logits
@@ -63,7 +65,9 @@ def test_no_state_changes_the_top_token_of_a_certain_row():
         blind = head.project(-high).float()
         for alpha in (0.05, 0.5):
             fixed = ContextAware(None, None).skip(Options(cad_alpha=alpha)).weight * ones
-            sure = skippable(z, torch.arange(ROWS), ones, 0 * ones, fixed, head.reach(gamma)) >= 0
+            sure = (
+                skippable(z, torch.arange(ROWS), ones, 0 * ones, fixed, head.skip_bound(gamma)) >= 0
+            )
             tops = ((1 + alpha) * z[:, None].float() - alpha * blind).argmax(-1)
             assert (tops == z.argmax(-1, keepdim=True))[sure].all()
             seen["certain under cad"] += int(sure.sum())

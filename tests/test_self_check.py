@@ -39,7 +39,7 @@ each_dtype = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_healthy_start_leaves_no_trace(checkpoint):
     from vllm import SamplingParams
 
-    from eaacd_vllm.engine import probe
+    from eaacd_vllm.engine import trial_prompts
 
     llm = load(checkpoint("granite"), "eaacd,scmoe,end")  # too few layers for END to run
     runner = llm.llm_engine.model_executor.driver_worker.model_runner
@@ -47,7 +47,7 @@ def test_a_healthy_start_leaves_no_trace(checkpoint):
     assert runner.decoder.sampler.noise_is_known
     assert not runner.req_states.req_id_to_index
 
-    longest = next(iter(probe._requests(runner).values()))
+    longest = next(iter(trial_prompts._requests(runner).values()))
     assert len(longest.block_ids[0]) >= 3
     prompt = {"prompt_token_ids": longest.prompt_token_ids}
     first, again = (llm.generate(prompt, SamplingParams(max_tokens=1))[0] for _ in range(2))
@@ -61,7 +61,7 @@ def test_the_smallest_engine_is_checked_too(checkpoint, caplog):
 
 @each_dtype
 def test_a_shadow_that_reads_the_wrong_blocks(checkpoint, monkeypatch, dtype):
-    from eaacd_vllm.engine.passes.kv import Caches
+    from eaacd_vllm.engine.side_passes.kv import Caches
 
     table = Caches._table
     monkeypatch.setattr(Caches, "_table", lambda *args: table(*args).roll(1, 1))
@@ -195,7 +195,7 @@ def test_a_layer_that_hands_its_norm_to_an_all_reduce_is_tapped(checkpoint):
 
 
 def test_an_unknown_cache_layout(checkpoint, monkeypatch):
-    from eaacd_vllm.engine.passes import kv
+    from eaacd_vllm.engine.side_passes import kv
 
     monkeypatch.setattr(kv, "_split", lambda storage: storage.chunk(2, 3))  # a GPU's
     with pytest.raises(UserError, match="cannot read the KV cache of CPU_ATTN"):

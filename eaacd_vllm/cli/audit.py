@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
     if unused := len(marks.keys() - {row.judged.logged.key for row in picked}):
         warn(f"{unused} marks are for replies that were not picked, so the rate leaves them out.")
     made_up = rate(surveyed.bands, surveyed.made_up)
-    by_marks = made_up and surveyed.lowest_within(args.max_false_alarms)
+    by_marks = surveyed.lowest_within(args.max_false_alarms) if made_up else None
     threshold = next(x for x in (args.threshold, by_marks, served["threshold"]) if x is not None)
     config = {"grounding_model": served["file"], "grounding": "report"}
     config |= {"grounding_threshold": threshold}

@@ -61,7 +61,7 @@ def tune(client: Client, args: argparse.Namespace, folder: Path) -> None:
 def read(reading: Reading, sources: list[ragtruth.Source], concurrency: int) -> list[Example]:
     """The labelled sentences of every source that fits the server's context."""
     with resumable(), ThreadPool(min(concurrency, len(sources))) as pool:
-        jobs = pool.imap(lambda n: examples.of_source(reading, sources, n), range(len(sources)))
+        jobs = pool.imap(lambda n: examples.of_source(reading, sources[n], n), range(len(sources)))
         parts = list(tqdm(jobs, total=len(sources), desc="sources", file=sys.stderr, smoothing=0))
     if too_long := parts.count(None):
         warn(f"{too_long} of {len(parts)} sources exceed the server's --max-model-len: left out.")

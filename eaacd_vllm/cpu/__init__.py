@@ -40,10 +40,10 @@ def detect() -> str | None:
     return "eaacd_vllm.cpu.platform.TorchCpuPlatform"
 
 
-def _claims(probe: Callable[[], str | None]) -> bool:
+def _claims(detect: Callable[[], str | None]) -> bool:
     try:
-        return probe() is not None
-    except Exception:  # vLLM, too, reads a failed probe as "absent"
+        return detect() is not None
+    except Exception:  # vLLM, too, reads a failed detection as "absent"
         return False
 
 

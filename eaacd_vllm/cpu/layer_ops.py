@@ -110,7 +110,7 @@ def cpu_attention_with_kv_cache(
 
     block_size = key_cache.shape[2]
     for row, start, end, first_key, length in requests:
-        reach, first_query = window if window > 0 else length, length - (end - start)
+        width, first_query = window if window > 0 else length, length - (end - start)
         blocks = block_table[row, first_key // block_size : -(-length // block_size)]
         visible = slice(first_key % block_size, first_key % block_size + length - first_key)
         keys, values = (
@@ -122,7 +122,7 @@ def cpu_attention_with_kv_cache(
         mask = None
         if end - start > 1:
             distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)
-            mask = (distance >= 0) & (distance < reach)
+            mask = (distance >= 0) & (distance < width)
         out[start:end] = dense_attention(query[start:end], keys, values, mask, scale, sinks)
 
 

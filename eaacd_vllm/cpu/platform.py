@@ -38,6 +38,10 @@ class TorchCpuPlatform(CpuPlatform):
         return super().get_attn_backend_cls(*args, **kwargs)
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "eaacd_vllm.cpu.communicator.TorchCpuCommunicator"
+
+    @classmethod
     def import_kernels(cls) -> None:
         from eaacd_vllm.cpu import (  # noqa: F401
             activation_ops,

@@ -13,10 +13,10 @@ from vllm.model_executor.layers.attention import MLAAttention
 from eaacd_vllm.engine import plan
 from eaacd_vllm.engine.decoder import Decoder
 from eaacd_vllm.engine.graphs import Job, upload
+from eaacd_vllm.engine.method_inputs import Batch
 from eaacd_vllm.engine.model import TappedModel, uncompiled
-from eaacd_vllm.engine.passes.shadow import QueryShadow
-from eaacd_vllm.engine.plan import Request, Row, Span
-from eaacd_vllm.engine.rows import Batch
+from eaacd_vllm.engine.plan import PlannedRow, Request, Span
+from eaacd_vllm.engine.side_passes.shadow import QueryShadow
 from eaacd_vllm.engine.skipping import noise_of
 from eaacd_vllm.engine.stock import InputBatch
 from eaacd_vllm.engine.taps import FINAL
@@ -31,11 +31,11 @@ class Step(NamedTuple):
     spans: list[Span]
     inputs: InputBatch
 
-    def rows(self, request: Request | None = None) -> list[Row]:
+    def rows(self, request: Request | None = None) -> list[PlannedRow]:
         spans = [span._replace(request=request or span.request) for span in self.spans]
         return [span.row(at) for span in spans for at in span.positions][:_ROWS]
 
-    def rows_by_adapter(self) -> Iterator[list[Row]]:
+    def rows_by_adapter(self) -> Iterator[list[PlannedRow]]:
         """While each list is in use, so is its LoRA adapter."""
         adapters, slots = self.decoder.model.adapters, self.inputs.idx_mapping_np
         by_adapter = defaultdict(list)
@@ -109,7 +109,7 @@ def _ranks(step: Step) -> Pairs:
 def _noise(step: Step) -> Pairs:
     """From equal logits, the sampler draws the token with the most noise."""
     decoder, rows = step.decoder, plan.sampled_rows(step.spans)
-    if decoder.reach is None or not decoder.sampler.noise_is_known:
+    if decoder.skip_bound is None or not decoder.sampler.noise_is_known:
         return
     columns = [(int(step.inputs.idx_mapping_np[row.sequence]), row.token) for row in rows]
     noise = noise_of(step.batch, *upload(columns, decoder.device))

@@ -12,10 +12,10 @@ from vllm.utils import torch_utils
 from eaacd_vllm.engine import plan
 from eaacd_vllm.engine.graphs import Graphs
 from eaacd_vllm.engine.jobs import Jobs
+from eaacd_vllm.engine.method_inputs import Batch
 from eaacd_vllm.engine.model import TappedModel
 from eaacd_vllm.engine.observing import Observing, Shown, Source
-from eaacd_vllm.engine.plan import Row, Span
-from eaacd_vllm.engine.rows import Batch
+from eaacd_vllm.engine.plan import PlannedRow, Span
 from eaacd_vllm.engine.sampling import StockSampler
 from eaacd_vllm.engine.skipping import skipped_rows
 from eaacd_vllm.engine.stock import Runner
@@ -26,7 +26,9 @@ from eaacd_vllm.models.observers import offered_observers
 from eaacd_vllm.models.parts import rms_gains
 from eaacd_vllm.options import ServerOptions
 
-Constrain = Callable[[Tensor, Sequence[Row]], Tensor | None]  # see `sampling.Constraints.apply`
+Constrain = Callable[
+    [Tensor, Sequence[PlannedRow]], Tensor | None
+]  # see `sampling.Constraints.apply`
 
 
 class Decoder:
@@ -39,11 +41,11 @@ class Decoder:
         self.model = TappedModel(runner, server.declarations, sorted(layers))
         self.observing = Observing(observers, self.model.taps)
         self.sampler = StockSampler(runner)
-        self.reach = None
+        self.skip_bound = None
         may_skip = any(type(method).skip is not Method.skip for method in self.methods.values())
         if may_skip and self.model.head.is_linear:
             gains = rms_gains(self.model.parts.final_norm)  # no other norm gives the bound
-            self.reach = None if gains is None else self.model.head.reach(gains)
+            self.skip_bound = None if gains is None else self.model.head.skip_bound(gains)
 
         self.max_logits = runner.max_num_reqs * runner.decode_query_len  # rows, with any drafts
         # A call's memory grows with its rows; a second shadow pass costs more than a wider one.
@@ -73,7 +75,7 @@ class Decoder:
     def sample(
         self,
         batch: Batch,
-        rows: Sequence[Row],
+        rows: Sequence[PlannedRow],
         stock: Callable[[], Tensor],
         size: int,
         constrain: Constrain,
@@ -84,7 +86,7 @@ class Decoder:
             self.observing.watch(watched, Source(stock(), stock(), {}))
         rows = self._not_skipped(batch, [row for row in rows if row.request.contrasts], stock)
 
-        def logits_of(alike: Sequence[Row]) -> Tensor:
+        def logits_of(alike: Sequence[PlannedRow]) -> Tensor:
             contrast = self._contrast(batch, alike, constrain)
             source = Source(contrast.plain, contrast.logits, contrast.signals())
             self.observing.watch(self._shown(alike, range(len(alike))), source)
@@ -93,7 +95,7 @@ class Decoder:
         return self._assemble(rows, logits_of, lambda row: row.logits_row, stock, size)
 
     def score(
-        self, batch: Batch, rows: Sequence[Row], stock: Callable[[], Tensor], tokens: range
+        self, batch: Batch, rows: Sequence[PlannedRow], stock: Callable[[], Tensor], tokens: range
     ) -> Tensor:
         """The same for these `tokens` of the batch."""
         return self._assemble(
@@ -105,11 +107,11 @@ class Decoder:
         )
 
     def _not_skipped(
-        self, batch: Batch, rows: Sequence[Row], stock: Callable[[], Tensor]
-    ) -> Sequence[Row]:
-        if self.reach is None:
+        self, batch: Batch, rows: Sequence[PlannedRow], stock: Callable[[], Tensor]
+    ) -> Sequence[PlannedRow]:
+        if self.skip_bound is None:
             return rows
-        if skipped := skipped_rows(batch, rows, stock, self.reach, self.max_rows):
+        if skipped := skipped_rows(batch, rows, stock, self.skip_bound, self.max_rows):
             places = [row.logits_row for row in skipped]
             uncertainty = torch.zeros(len(stock()))
             uncertainty[places] = torch.tensor([*skipped.values()], dtype=torch.float32)
@@ -117,7 +119,7 @@ class Decoder:
             self.observing.watch(self._shown([*skipped], places), source)
         return [row for row in rows if row not in skipped]
 
-    def _shown(self, rows: Sequence[Row], places: Sequence[int]) -> list[Shown]:
+    def _shown(self, rows: Sequence[PlannedRow], places: Sequence[int]) -> list[Shown]:
         """Shares each method's `shadow_tokens` out among its rows."""
         left, shown = Counter(row.request.call.method for row in rows), []
         for row, place in zip(rows, places, strict=True):
@@ -129,9 +131,9 @@ class Decoder:
 
     def _assemble(
         self,
-        rows: Sequence[Row],
-        logits_of: Callable[[Sequence[Row]], Tensor],
-        place: Callable[[Row], int],
+        rows: Sequence[PlannedRow],
+        logits_of: Callable[[Sequence[PlannedRow]], Tensor],
+        place: Callable[[PlannedRow], int],
         stock: Callable[[], Tensor],
         size: int,
     ) -> Tensor:
@@ -149,7 +151,7 @@ class Decoder:
             out[places] = logits_of(alike)[: len(alike)]
         return out
 
-    def _contrast(self, batch: Batch, rows: Sequence[Row], constrain: Constrain) -> Contrast:
+    def _contrast(self, batch: Batch, rows: Sequence[PlannedRow], constrain: Constrain) -> Contrast:
         call, batch.shadow_tokens = rows[0].request.call, 0
         job = self.jobs.contrast(batch, rows)
         contrast = self.graphs.run(job)
@@ -159,7 +161,9 @@ class Decoder:
         self._cut_off(contrast, rows, constrain)
         return contrast
 
-    def _cut_off(self, contrast: Contrast, rows: Sequence[Row], constrain: Constrain) -> None:
+    def _cut_off(
+        self, contrast: Contrast, rows: Sequence[PlannedRow], constrain: Constrain
+    ) -> None:
         """In place, judging by the plain logits as the request's own constraints leave them."""
         cut = {index: row for index, row in enumerate(rows) if row.request.options.cutoff}
         if not cut:

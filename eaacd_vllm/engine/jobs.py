@@ -11,10 +11,10 @@ from vllm.distributed import get_tensor_model_parallel_world_size
 
 from eaacd_kernels import uses_triton
 from eaacd_vllm.engine.graphs import Job
+from eaacd_vllm.engine.method_inputs import Batch, MethodInputs
 from eaacd_vllm.engine.model import TappedModel
-from eaacd_vllm.engine.passes.weak import weak_model
-from eaacd_vllm.engine.plan import Row
-from eaacd_vllm.engine.rows import Batch, EngineRows
+from eaacd_vllm.engine.plan import PlannedRow
+from eaacd_vllm.engine.side_passes.weak import weak_model
 from eaacd_vllm.methods.base import Contrast, Method
 from eaacd_vllm.options import ServerOptions
 
@@ -33,25 +33,25 @@ class Jobs:
         }
         self._hidden = model.head.weight.new_zeros(max_rows, model.head.weight.shape[1])
 
-    def is_static(self, row: Row) -> bool:
+    def is_static(self, row: PlannedRow) -> bool:
         call = row.request.call
         may_capture = uses_triton(self._hidden.device) and not call.adapter
         return may_capture and self.methods[call.method].is_static(call.variant)
 
-    def lengths(self, row: Row) -> list[int]:
+    def lengths(self, row: PlannedRow) -> list[int]:
         """The context lengths that a static call has graphs for."""
         sums = row.request.options.declaration.attention and row.request.call.shadow != "none"
         short = sums and get_tensor_model_parallel_world_size() > 1 and self.longest > _SHORT
         return [_SHORT, self.longest] if short else [self.longest]
 
-    def each_kind(self, batch: Batch, rows: Sequence[Row]) -> Iterator[Job]:
+    def each_kind(self, batch: Batch, rows: Sequence[PlannedRow]) -> Iterator[Job]:
         """Every kind of job that the call of `rows` can cause, to capture and to check."""
         if rows[0].request.call.method in self.weak:
             yield self.weak_pass(batch, rows)
         for length in self.lengths(rows[0]) if self.is_static(rows[0]) else [0]:
             yield self.contrast(batch, rows, length)
 
-    def contrast(self, batch: Batch, rows: Sequence[Row], length: int = 0) -> Job:
+    def contrast(self, batch: Batch, rows: Sequence[PlannedRow], length: int = 0) -> Job:
         """`rows` share a call. `length` is the least context length to allow for."""
         last = rows[-1]
         call, declared = last.request.call, last.request.options.declaration
@@ -70,14 +70,14 @@ class Jobs:
             hidden, weak = self._hidden[: table.shape[1]], self.weak.get(call.method)
             tokens, requests, slots = table[:3]
             places = tokens, requests, batch.positions_of(tokens), slots
-            view = EngineRows(batch, declared, weak, hidden, length, *places)
+            view = MethodInputs(batch, declared, weak, hidden, length, *places)
             return self.methods[call.method](view, table[3:].view(torch.float32), call.variant)
 
         columns = [(*row.place, row.request.slot, *row.settings) for row in rows]
         padding = (*last.place, last.request.slot, *last.request.padding)
         return Job(kind, columns, padding, compute, load)
 
-    def weak_pass(self, batch: Batch, rows: Sequence[Row], static: bool = True) -> Job:
+    def weak_pass(self, batch: Batch, rows: Sequence[PlannedRow], static: bool = True) -> Job:
         """`rows` share a method."""
         method = rows[0].request.call.method
 

@@ -13,8 +13,8 @@ from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 
 from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.engine.adapters import Adapters
-from eaacd_vllm.engine.passages import Passages
-from eaacd_vllm.engine.passes.kv import check_attention
+from eaacd_vllm.engine.passage_marks import PassageMarks
+from eaacd_vllm.engine.side_passes.kv import check_attention
 from eaacd_vllm.engine.stock import Runner
 from eaacd_vllm.engine.taps import (
     FINAL,
@@ -75,7 +75,9 @@ class TappedModel:
             self.head.factor  # noqa: B018  Built now, while vLLM is still counting memory.
             norms[FINAL] = parts.block_norm
         if any(d.passage for d in declared):
-            self.passages = Passages(runner.max_num_reqs, runner.max_model_len, runner.device)
+            self.passage_marks = PassageMarks(
+                runner.max_num_reqs, runner.max_model_len, runner.device
+            )
         query = any(d.attention for d in declared)
         self.taps = Taps(norms, self.attention, query, self.max_tokens, self.head.weight)
         if norms:

@@ -14,7 +14,7 @@ from vllm.utils import torch_utils
 
 from eaacd_kernels import token_scores
 from eaacd_vllm.engine.graphs import upload
-from eaacd_vllm.engine.plan import Request, Row, Span
+from eaacd_vllm.engine.plan import PlannedRow, Request, Span
 from eaacd_vllm.engine.taps import Taps
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.observers import channel
@@ -32,7 +32,7 @@ class Source(NamedTuple):
 
 
 class Shown(NamedTuple):
-    row: Row
+    row: PlannedRow
     place: int  # in its `Source`
     shadow_tokens: int = 0
 
@@ -95,7 +95,7 @@ class PromptRows(NamedTuple):
 class SampledRows:
     """`observers.base.Sampled`, likewise."""
 
-    rows: Sequence[Row]
+    rows: Sequence[PlannedRow]
     served: Tensor  # [logits rows, V]
     sampled: Tensor  # [requests, most tokens in a step]
     is_plain: bool
@@ -120,12 +120,12 @@ class SampledRows:
 
 
 class Observed(NamedTuple):
-    rows: Sequence[Row]  # which want the same observers
+    rows: Sequence[PlannedRow]  # which want the same observers
     numbers: list[channel.Columns]  # of each of those
 
 
 class _Pending(NamedTuple):
-    rows: Sequence[Row]
+    rows: Sequence[PlannedRow]
     kept: dict[str, Any]  # by observer
     is_plain: bool
 

@@ -91,7 +91,7 @@ def bits(numbers: Sequence[float]) -> tuple[int, ...]:
     return tuple(np.array(numbers, np.float32).view(np.int32).tolist())
 
 
-class Row(NamedTuple):
+class PlannedRow(NamedTuple):
     request: Request
     token: int  # among the batch's tokens
     sequence: int  # among its requests
@@ -122,9 +122,9 @@ class Span(NamedTuple):
         """Those of the `wanted` positions that this step runs."""
         return range(max(wanted.start, self.positions.start), min(wanted.stop, self.positions.stop))
 
-    def row(self, position: int, scored: bool = False) -> Row:
+    def row(self, position: int, scored: bool = False) -> PlannedRow:
         token = self.first_token + position - self.positions.start
-        return Row(self.request, token, self.sequence, position, scored)
+        return PlannedRow(self.request, token, self.sequence, position, scored)
 
 
 def spans(input_batch: InputBatch, requests: dict[str, Request]) -> list[Span]:
@@ -146,7 +146,7 @@ def spans(input_batch: InputBatch, requests: dict[str, Request]) -> list[Span]:
     return found
 
 
-def sampled_rows(batch: Iterable[Span]) -> list[Row]:
+def sampled_rows(batch: Iterable[Span]) -> list[PlannedRow]:
     return [
         span.row(span.positions[nth - len(span.logits_rows)])._replace(logits_row=row, nth=nth)
         for span in batch
@@ -155,14 +155,14 @@ def sampled_rows(batch: Iterable[Span]) -> list[Row]:
     ]
 
 
-def scored_rows(batch: Iterable[Span]) -> list[Row]:
-    rows: list[Row] = []
+def scored_rows(batch: Iterable[Span]) -> list[PlannedRow]:
+    rows: list[PlannedRow] = []
     for span in batch:
         rows += (span.row(position, scored=True) for position in span.among(span.request.scored))
     return rows
 
 
-def calls(rows: Iterable[Row], max_rows: int) -> Iterator[list[Row]]:
+def calls(rows: Iterable[PlannedRow], max_rows: int) -> Iterator[list[PlannedRow]]:
     """Split rows into lists that can each run as one call.
 
     A request's drafts stay together, since each one's penalties depend on those before it.

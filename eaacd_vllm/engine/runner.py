@@ -8,11 +8,11 @@ from torch import Tensor
 
 from eaacd_vllm.engine import plan, stock, warmup
 from eaacd_vllm.engine.decoder import Decoder
+from eaacd_vllm.engine.method_inputs import Batch
 from eaacd_vllm.engine.observing import Observed, to_front_end
-from eaacd_vllm.engine.passes.kv import Caches
 from eaacd_vllm.engine.plan import Request
-from eaacd_vllm.engine.rows import Batch
 from eaacd_vllm.engine.sampling import Constraints
+from eaacd_vllm.engine.side_passes.kv import Caches
 from eaacd_vllm.messages import Admitted, server_options
 from eaacd_vllm.models.moe_kernels import usable_moe_kernels
 from eaacd_vllm.upstream.patching import check_role, patch, swapped
@@ -93,7 +93,7 @@ class DecodingRunner(Runner):
             if request.skips_by_noise:
                 decoder.sampler.draw_by_seed(slot)
             if admitted.options.declaration.passage:
-                decoder.model.passages.mark(slot, admitted.marked)
+                decoder.model.passage_marks.mark(slot, admitted.marked)
 
     def _remove_request(self, req_id: str) -> bool:
         self._requests.pop(req_id, None)

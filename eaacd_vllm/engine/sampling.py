@@ -11,7 +11,7 @@ from torch import Tensor
 from vllm.sampling_params import SamplingParams
 from vllm.utils import torch_utils
 
-from eaacd_vllm.engine.plan import Row
+from eaacd_vllm.engine.plan import PlannedRow
 from eaacd_vllm.engine.stock import Runner
 from eaacd_vllm.upstream.patching import patch
 
@@ -73,7 +73,7 @@ class Constraints:
     def __init__(self, sampler: StockSampler, input_batch: Any, grammar_output: Any) -> None:
         self.sampler, self.batch, self.grammars = sampler, input_batch, grammar_output
 
-    def apply(self, plain: Tensor, rows: Sequence[Row]) -> Tensor | None:
+    def apply(self, plain: Tensor, rows: Sequence[PlannedRow]) -> Tensor | None:
         """The `plain` logits [R, V] of `rows` as vLLM would sample from them, if changed.
 
         No other request's processors are run, since they may keep state.
@@ -96,7 +96,9 @@ class Constraints:
             runner.sampler.thinking_budget_state.apply(logits, context)
         return logits
 
-    def _context(self, rows: Sequence[Row], sequences: list[int], device: torch.device) -> Any:
+    def _context(
+        self, rows: Sequence[PlannedRow], sequences: list[int], device: torch.device
+    ) -> Any:
         """Each runner has its own `LogitsContext` of these fields."""
         batch, to_device = self.batch, torch_utils.async_tensor_h2d
         places = to_device([row.logits_row for row in rows], device, torch.int64)
@@ -111,7 +113,7 @@ class Constraints:
             seq_lens_upper_bound_np=batch.seq_lens_cpu_upper_bound.numpy()[sequences],
         )
 
-    def _forbidden(self, rows: Sequence[Row], like: Tensor) -> Tensor:
+    def _forbidden(self, rows: Sequence[PlannedRow], like: Tensor) -> Tensor:
         """[R, V]: the tokens that each row's grammar forbids.
 
         vLLM's own kernel is not used: its buffers allow one call a step, and a second would

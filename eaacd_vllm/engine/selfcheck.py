@@ -12,10 +12,10 @@ from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from vllm.utils.torch_utils import set_random_seed
 
-from eaacd_vllm.engine import plan, probe, stock
+from eaacd_vllm.engine import plan, stock, trial_prompts
 from eaacd_vllm.engine.checks import CHECKS, NOISE, Check, Step, from_every_rank
 from eaacd_vllm.engine.decoder import Decoder
-from eaacd_vllm.engine.passes.kv import check_layout
+from eaacd_vllm.engine.side_passes.kv import check_layout
 from eaacd_vllm.engine.stock import Runner
 from eaacd_vllm.engine.warmup import every_call
 from eaacd_vllm.errors import UserError
@@ -97,9 +97,9 @@ def _check_plumbing(runner: Runner, decoder: Decoder) -> None:
     for layer in model.attention[:1] + model.attention[-1:]:
         check_layout(layer)
     largest_graph = runner.vllm_config.compilation_config.max_cudagraph_capture_size or 1
-    model.taps.poison()
+    model.taps.mark_unwritten()
     runner._dummy_run(min(largest_graph + 1, runner.max_num_tokens))
-    if model.taps.is_poisoned():
+    if model.taps.any_unwritten():
         raise model.skipped_taps()
 
 
@@ -108,9 +108,9 @@ def _steps(worker: Any, seed: int) -> Iterator[Step]:
     runner = worker.model_runner
     decoder, requests = runner.decoder, every_call(runner.decoder)
     methods = {request.call.method: request for request in reversed(requests)}.values()
-    for state in probe.steps(worker, runner, seed, decoder.model.adapters):
+    for state in trial_prompts.steps(worker, runner, seed, decoder.model.adapters):
         stock.vet(state, stock.Step, "runner.execute_model_state")
-        if decoder.model.taps.is_poisoned():
+        if decoder.model.taps.any_unwritten():
             raise decoder.model.skipped_taps()
         inputs = state.input_batch
         batch = runner.batch(inputs, state.hidden_states)
@@ -124,7 +124,7 @@ def _steps(worker: Any, seed: int) -> Iterator[Step]:
                 for request in methods:
                     decoder.graphs.run(decoder.jobs.contrast(batch, step.rows(request)[:1]))
         decoder.model.adapters.restore()
-        decoder.model.taps.poison()
+        decoder.model.taps.mark_unwritten()
 
 
 def _row_errors(ours: Tensor, expected: Tensor) -> Tensor:

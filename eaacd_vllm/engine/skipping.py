@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
-from eaacd_kernels import Reach, Sampling, skippable
+from eaacd_kernels import Sampling, SkipBound, skippable
 from eaacd_vllm.engine import plan
 from eaacd_vllm.engine.graphs import upload
 from eaacd_vllm.engine.kernels import KERNELS
-from eaacd_vllm.engine.plan import Row
-from eaacd_vllm.engine.rows import Batch
+from eaacd_vllm.engine.method_inputs import Batch
+from eaacd_vllm.engine.plan import PlannedRow
 
 
 def noise_of(batch: Batch, slots: Tensor, tokens: Tensor) -> Tensor:
@@ -20,15 +20,19 @@ def noise_of(batch: Batch, slots: Tensor, tokens: Tensor) -> Tensor:
 
 
 def skipped_rows(
-    batch: Batch, rows: Sequence[Row], stock: Callable[[], Tensor], reach: Reach, max_rows: int
-) -> dict[Row, float]:
+    batch: Batch,
+    rows: Sequence[PlannedRow],
+    stock: Callable[[], Tensor],
+    bound: SkipBound,
+    max_rows: int,
+) -> dict[PlannedRow, float]:
     """With the λ of each. Every rank has the same stock logits and seeds, and so the same rows."""
     asking = [row for row in rows if row.request.skip.certain or row.request.skip.below]
     greedy = [row for row in asking if not row.request.skips_by_noise]
     sampled = [row for row in asking if row.request.skips_by_noise]
     # Noise is as large as logits, so it is made for no more rows at once than a method's call has.
     parts = [greedy, *(sampled[at : at + max_rows] for at in range(0, len(sampled), max_rows))]
-    answers = [_ask(batch, part, stock(), reach) for part in parts if part]
+    answers = [_ask(batch, part, stock(), bound) for part in parts if part]
     if not answers:
         return {}
     with gpu_sync_allowed():  # the step's one wait
@@ -37,8 +41,8 @@ def skipped_rows(
     return {row: weight for row, weight in pairs if weight >= 0}
 
 
-def _ask(batch: Batch, rows: Sequence[Row], logits: Tensor, reach: Reach) -> Tensor:
-    def column(row: Row) -> tuple[int, ...]:
+def _ask(batch: Batch, rows: Sequence[PlannedRow], logits: Tensor, bound: SkipBound) -> Tensor:
+    def column(row: PlannedRow) -> tuple[int, ...]:
         request = row.request
         numbers = plan.bits([*request.skip, request.temperature, request.unflattened])
         return row.logits_row, request.slot, row.token, *numbers
@@ -49,4 +53,4 @@ def _ask(batch: Batch, rows: Sequence[Row], logits: Tensor, reach: Reach) -> Ten
     sampling = None
     if rows[0].request.skips_by_noise:
         sampling = Sampling(noise_of(batch, slots, tokens), temperature, unflattened)
-    return skippable(logits, places, certain, below, fixed, reach, sampling)
+    return skippable(logits, places, certain, below, fixed, bound, sampling)

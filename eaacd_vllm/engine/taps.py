@@ -22,7 +22,7 @@ from eaacd_vllm.upstream.patching import patch
 AttentionLayer: TypeAlias = Attention | MLAAttention
 
 FINAL = -1  # the stream after the last layer's attention; other streams are numbered by layer
-_POISON = 12288.0  # exact in every dtype
+_UNWRITTEN = 12288.0  # exact in every dtype
 
 # A global, as vLLM's KV caches are to its ops: a buffer passed as an argument would become an
 # input of the compiled graph, which may copy all of it on every step.
@@ -140,12 +140,13 @@ class Taps:
                 self._buffers.append(self.query)
             divert_attention(layer, self.query if tapped else None)
 
-    def poison(self) -> None:
+    def mark_unwritten(self) -> None:
+        """Puts a marker in each buffer, so that `any_unwritten` shows if a step missed one."""
         for buffer in self._buffers:
-            buffer[0] = _POISON
+            buffer[0] = _UNWRITTEN
 
-    def is_poisoned(self) -> bool:
-        return any((buffer[0] == _POISON).all() for buffer in self._buffers)
+    def any_unwritten(self) -> bool:
+        return any((buffer[0] == _UNWRITTEN).all() for buffer in self._buffers)
 
 
 def _tap_norm(norm: Any, stream: int) -> None:

@@ -17,10 +17,10 @@ from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.engine import plan
 from eaacd_vllm.engine.adapters import BASE
 from eaacd_vllm.engine.decoder import Decoder
-from eaacd_vllm.engine.passes.kv import BlankCaches, Caches
-from eaacd_vllm.engine.passes.shadow import Reencoding, reencode
-from eaacd_vllm.engine.plan import Request, Row, Span
-from eaacd_vllm.engine.rows import Batch
+from eaacd_vllm.engine.method_inputs import Batch
+from eaacd_vllm.engine.plan import PlannedRow, Request, Span
+from eaacd_vllm.engine.side_passes.kv import BlankCaches, Caches
+from eaacd_vllm.engine.side_passes.shadow import Reencoding, reencode
 from eaacd_vllm.engine.skipping import skipped_rows
 from eaacd_vllm.engine.stock import Runner
 from eaacd_vllm.methods.base import Skip
@@ -125,12 +125,12 @@ def rehearse(runner: Runner, decoder: Decoder) -> None:
 
 
 def _rehearse_stock_logits(
-    decoder: Decoder, batch: Batch, rows: Sequence[Row], logits: Tensor
+    decoder: Decoder, batch: Batch, rows: Sequence[PlannedRow], logits: Tensor
 ) -> None:
     """The kernels that read the model's own logits, in its dtype: observers' and the skip's."""
     plain = Request.of(decoder.methods[PLAIN], Options(decoding=PLAIN))
 
-    def rows_with(**changes: Any) -> list[Row]:
+    def rows_with(**changes: Any) -> list[PlannedRow]:
         request = replace(plain, **changes)
         return [row._replace(request=request) for row in rows]
 
@@ -138,10 +138,10 @@ def _rehearse_stock_logits(
     decoder.sample(batch, watched, lambda: logits, len(logits), lambda *_: None)
     sampled = logits.new_zeros((len(logits), 1), dtype=torch.int64)
     decoder.observing.finish(logits, sampled, banned=True)
-    if decoder.reach is not None:
+    if decoder.skip_bound is not None:
         for temperature in (0, 1):
             asking = rows_with(skip=Skip(certain=True), temperature=temperature)
-            skipped_rows(batch, asking, lambda: logits, decoder.reach, decoder.max_rows)
+            skipped_rows(batch, asking, lambda: logits, decoder.skip_bound, decoder.max_rows)
 
 
 @torch.inference_mode()
@@ -154,7 +154,7 @@ def capture(runner: Runner, decoder: Decoder, stream: torch.cuda.Stream) -> int:
     work = {
         job.kind: job
         for request in every_call(decoder)
-        for job in decoder.jobs.each_kind(batch, [Row(request, 0, 0, 0)])
+        for job in decoder.jobs.each_kind(batch, [PlannedRow(request, 0, 0, 0)])
         if job.kind is not None
     }
     with measure_memory(runner.device) as memory:

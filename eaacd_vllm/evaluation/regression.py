@@ -22,10 +22,6 @@ FOLDS = 5
 _C = 0.1
 _PROBE_CS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03)
 _CONSTANT = 1e-4  # a smaller spread is rounding, which scaling would blow up
-_EXTRAS = {
-    "disagreement with plain": risk.DISAGREEMENT_FEATURES,
-    "expert signals": risk.EXPERT_FEATURES,
-}
 
 Columns = dict[Feature, NDArray]
 
@@ -114,14 +110,12 @@ def fit(
 
     folds, columns, notes = _Folds(wrong, groups), take(risk.LOGPROB_FEATURES), []
     log_odds = folds.log_odds(_matrix(columns))
-    for title, names in _EXTRAS.items():
-        extra = take(names)
-        if not _matrix(extra).std(axis=0).max() >= _CONSTANT:
-            continue  # this method has none to offer
-        candidate = folds.log_odds(_matrix(columns | extra))
-        notes.append(_note(title, gain := folds.gain(candidate, log_odds)))
+    disagreement = take(risk.DISAGREEMENT_FEATURES)
+    if _matrix(disagreement).std(axis=0).max() >= _CONSTANT:  # else the method is plain
+        candidate = folds.log_odds(_matrix(columns | disagreement))
+        notes.append(_note("disagreement with plain", gain := folds.gain(candidate, log_odds)))
         if gain.low > 0:
-            columns, log_odds = columns | extra, candidate
+            columns, log_odds = columns | disagreement, candidate
 
     probe = None
     if hidden:

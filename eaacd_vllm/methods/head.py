@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eaacd_kernels import Reach, expert_entropy, geometry, merge_entropy
+from eaacd_kernels import SkipBound, expert_entropy, geometry, merge_entropy
 
 _CHUNK = 4096  # rows of the head that are widened at once
 
@@ -64,7 +64,7 @@ class Head:
         offsets = torch.sub(hidden, mean, out=rounded.new_empty(hidden.shape))
         return geometry(mean @ exact, offsets @ rounded, self.scale * math.sqrt(self.vocab))
 
-    def reach(self, gamma: Tensor) -> Reach:
+    def skip_bound(self, gamma: Tensor) -> SkipBound:
         """How far apart two states, RMS-normed with weight `gamma`, can put the logits."""
         gains = gamma.float() * (2 * self.scale * math.sqrt(len(gamma)))
         total = self._unpadded.sum(0, dtype=torch.float32)
@@ -72,7 +72,9 @@ class Head:
         norms = [((rows - mean) * gains).norm(dim=-1) for rows in self.weight.split(_CHUNK)]
         tokens = self.gather(torch.cat(norms))
         whole = len(tokens) == len(self.weight)  # else a pair of rows may be on two ranks
-        return Reach(tokens[: self.vocab], self.weight.contiguous() if whole else None, gains)
+        return SkipBound(tokens[: self.vocab], self.weight.contiguous() if whole else None, gains)
+
+    reach = skip_bound  # its name in earlier releases
 
     @cached_property
     def factor(self) -> tuple[Tensor, Tensor]:

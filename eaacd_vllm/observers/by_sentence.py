@@ -61,7 +61,7 @@ class SentenceReader(Reader):
         while self._waiting and (at_end or self._waiting[0][1][-1] + 1 < len(self._rows)):
             sentence, tokens = self._waiting.popleft()
             rows = [self._rows[token + 1] for token in tokens if token + 1 < len(self._rows)]
-            mean = np.mean(rows, axis=0, dtype=np.float64) if rows else None
+            mean = np.array(rows, np.float64).mean(axis=0) if rows else None
             self.judge(sentence, self.content[sentence.start : sentence.end], mean)
 
     def _tokens_of(self, sentence: Sentence) -> list[int]:

@@ -28,7 +28,7 @@ from eaacd_vllm.observers.base import (
 )
 from eaacd_vllm.observers.by_sentence import SentenceReader
 from eaacd_vllm.observers.spans import Spans
-from eaacd_vllm.options import ServerOptions
+from eaacd_vllm.options import Options, ServerOptions
 
 
 class Grounding(Observer):
@@ -58,7 +58,12 @@ class Grounding(Observer):
     def describe(self) -> dict[str, Any]:
         digest = hashlib.sha256(self.model.model_dump_json().encode()).hexdigest()[:16]
         file = self.setup.server.startup.grounding_model
-        return {"file": file, "digest": digest, "threshold": self.model.threshold}
+        threshold = self.threshold(self.setup.server.defaults)
+        return {"file": file, "digest": digest, "threshold": threshold}
+
+    def threshold(self, options: Options) -> float:
+        chosen = options.grounding_threshold
+        return self.model.threshold if chosen is None else chosen
 
     def may_hold(self, asked: Asked) -> bool:
         return asked.options.grounding == "withhold" and asked.is_traffic
@@ -88,8 +93,7 @@ class _Judging(SentenceReader):
         self._model, self._asked, self._index = observer.model, asked, index
         self._labels = observer.setup.served_name, asked.options.decoding
         self._prompt_terms = terms(asked.prompt_text()) if self._model.terms else set()
-        threshold = asked.options.grounding_threshold
-        self._threshold = self._model.threshold if threshold is None else threshold
+        self._threshold = observer.threshold(asked.options)
         self._sentences = Spans()
         self.edits = observer.may_hold(asked)
         self.dropped: list[Span] = []

@@ -22,7 +22,7 @@ from eaacd_vllm.observers.base import (
     normed_residual,
 )
 from eaacd_vllm.options import Options, ServerOptions
-from eaacd_vllm.risk import EXPERT_FEATURES, RiskModel, Signals, Tally
+from eaacd_vllm.risk import EXPERT_FEATURES, RiskModel, RunningFeatures, Signals
 
 
 def loaded_risk_model(setup: Setup) -> RiskModel | None:
@@ -103,7 +103,7 @@ def _expert_signals(rows: Watched) -> Tensor:
 
 class _Judging(Reader):
     def __init__(self, model: RiskModel, asked: Asked, served_name: str, holds: bool) -> None:
-        self._model, self._asked, self._tally = model, asked, Tally()
+        self._model, self._asked, self._running = model, asked, RunningFeatures()
         self._labels = served_name, asked.options.decoding
         self._mismatch = model.mismatch(asked.options) if asked.explained else None
         self._exempt = False
@@ -112,13 +112,13 @@ class _Judging(Reader):
     def add(self, tokens: Sequence[int], numbers: NDArray | None) -> None:
         assert numbers is not None
         for row in numbers.tolist():
-            self._tally.add(Signals(*row))
+            self._running.add(Signals(*row))
 
     def fields(self) -> dict[str, Any]:
-        asked, risk = self._asked, self._model.from_features(self._tally.features())
+        asked, risk = self._asked, self._model.from_features(self._running.features())
         abstain = not self._exempt and self._model.abstains(risk, asked.options.risk_threshold)
         fields: dict[str, Any] = {"risk": risk, "abstain": abstain}
-        outside = self._model.outside_fit(asked.temperature, asked.truncates, self._tally.count)
+        outside = self._model.outside_fit(asked.temperature, asked.truncates, self._running.count)
         if asked.adapter:
             outside = f"The risk model was fitted on the base model, not with {asked.adapter}."
         if cause := self._mismatch or outside:

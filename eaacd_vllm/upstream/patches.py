@@ -184,7 +184,7 @@ PATCHES = {
         "vllm.v1.worker.gpu.sample.logits_processor.interface:LogitsProcessor.add_request",
         takes="req_idx sampling_params",
     ),
-    # engine/taps.py, engine/passes/weak.py and models/moe_kernels.py
+    # engine/taps.py, engine/side_passes/weak.py and models/moe_kernels.py
     "divert_attention_call": _at(
         "vllm.v1.attention.backend:AttentionImpl.forward",
         takes="layer query key value kv_cache attn_metadata output ...",

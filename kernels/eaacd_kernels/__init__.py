@@ -19,7 +19,7 @@ from eaacd_kernels.mix import mix_experts
 from eaacd_kernels.paged import PagedKV
 from eaacd_kernels.reliability import reliability
 from eaacd_kernels.scores import token_scores
-from eaacd_kernels.skip import Reach, Sampling, skippable
+from eaacd_kernels.skip import Reach, Sampling, SkipBound, skippable
 from eaacd_kernels.states import Readout, Route, expert_states
 from eaacd_kernels.tally import tally
 
@@ -29,6 +29,7 @@ __all__ = [
     "Readout",
     "Route",
     "Sampling",
+    "SkipBound",
     "attention_weights",
     "cluster",
     "contrast",

@@ -26,20 +26,23 @@ class PagedKV(_Pages):
     """One layer's cache. Blocks outside a sliding window may have been freed, and may hold NaN.
 
     In a latent cache, `values` is a view of the first columns of `keys`. The fields below are no
-    part of the tuple, which callers unpack; `having` sets them.
+    part of the tuple, which callers unpack; `with_sinks_and_scales` sets them.
     """
 
     sinks: Tensor | None = None  # [H]: a score that each head adds to its softmax's denominator
     key_scale = value_scale = 1.0  # what an FP8 cache's numbers are multiplied by
 
-    def having(
+    def with_sinks_and_scales(
         self, sinks: Tensor | None, key_scale: float = 1.0, value_scale: float = 1.0
     ) -> Self:
         self.sinks, self.key_scale, self.value_scale = sinks, key_scale, value_scale
         return self
 
+    having = with_sinks_and_scales  # its name in earlier releases
+
     def _replace(self, **fields: Any) -> Self:  # type: ignore[override]
-        return super()._replace(**fields).having(self.sinks, self.key_scale, self.value_scale)
+        copy = super()._replace(**fields)
+        return copy.with_sinks_and_scales(self.sinks, self.key_scale, self.value_scale)
 
     def locate(self, request: Tensor | int, positions: Tensor) -> Slots:
         """The index of these positions in `keys` or `values`, which selects [positions, G, S]."""

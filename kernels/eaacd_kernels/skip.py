@@ -36,10 +36,15 @@ def _slack(dtype: torch.dtype) -> float:
     return 2 * max(torch.finfo(dtype).eps, 1e-4)  # float32 loses more in the sum than at its end
 
 
-class Reach(NamedTuple):
+class SkipBound(NamedTuple):
+    """How far any contrast could move each token's logit. Functions take it as `reach`."""
+
     tokens: Tensor  # [V]: n_v
     weight: Tensor | None  # [V, D]: W, or None to make do with n_v
     gains: Tensor  # [D], float32: g
+
+
+Reach = SkipBound  # its name in earlier releases
 
 
 class Sampling(NamedTuple):
@@ -54,7 +59,7 @@ def skippable_torch(
     exact: Tensor,
     below: Tensor,
     fixed: Tensor,
-    reach: Reach,
+    reach: SkipBound,
     sampling: Sampling | None = None,
 ) -> Tensor:
     """[R]: λ for each row `places` [R] of `logits` [N, V] that can skip, and −1 for the others.
@@ -176,7 +181,7 @@ def skippable_triton(
     exact: Tensor,
     below: Tensor,
     fixed: Tensor,
-    reach: Reach,
+    reach: SkipBound,
     sampling: Sampling | None = None,
 ) -> Tensor:
     vocab = logits.shape[1]

@@ -58,11 +58,8 @@ def test_risks_are_calibrated():
     assert np.abs([model.predict(trace) for trace in traces] - truth).max() < 0.04
 
 
-@pytest.mark.parametrize(("weight", "kept"), [(0, False), (6, True)])
-def test_expert_signals_are_kept_only_if_they_win(weight, kept):
-    fitted = fit(*simulate(1000, 0, weight)[:2])
-    assert ("reliability_gap" in fitted.terms) is kept
-    assert fitted.notes[0].startswith("Kept expert" if kept else "Dropped expert")
+def test_expert_signals_are_not_fitted():
+    assert "reliability_gap" not in fit(*simulate(1000, 0, expert_weight=6)[:2]).terms
 
 
 def hidden_answers(n, seed):

@@ -41,7 +41,9 @@ class Case:
         pair = (storage, storage[..., :size]) if rest else storage.chunk(2, 3)
         table = torch.randperm(len(storage)).int().view(3, -1)
         sinks = torch.linspace(-1, 6, heads).to(dtype) if sinks else None
-        self.cache = PagedKV(*pair, table, 1.5 / size**0.5, window).having(sinks, *self.scales)
+        self.cache = PagedKV(*pair, table, 1.5 / size**0.5, window).with_sinks_and_scales(
+            sinks, *self.scales
+        )
         distance = self.positions[:, None] - torch.arange(LENGTH)
         self.visible = (distance >= 0) & (distance < window)
         for request, visible in zip(self.requests, self.visible, strict=True):

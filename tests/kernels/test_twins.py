@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 from eaacd_kernels import PagedKV, Readout, Route
-from eaacd_kernels.skip import MOST_RIVALS, Reach, Sampling
+from eaacd_kernels.skip import MOST_RIVALS, Sampling, SkipBound
 
 ROWS, EXPERTS, SIZES = st.integers(1, 4), st.integers(2, 20), st.integers(2, 150)
 VOCABS = st.integers(2, 9000)
@@ -123,7 +123,7 @@ def test_skippable(vocab, dtype):
         exact,
         below,
         fixed,
-        Reach(20 * torch.rand(vocab), None, exact),
+        SkipBound(20 * torch.rand(vocab), None, exact),
     )
     assert_twins_agree("skip", "skippable", *args)
     skips = twins("skip", "skippable")[0](*args) >= 0
@@ -142,7 +142,7 @@ def test_skippable_samples(vocab, dtype, has_head):
     noise[3, top] = 14
     sampling = Sampling(noise, torch.tensor([1, 1, 0.5, 1, 1]), torch.tensor([1.0, 1, 0, 1, 0]))
     head = torch.randn(vocab, 8).to(dtype) if has_head else None
-    reach = Reach(torch.full((vocab,), 9.0), head, torch.ones(8))
+    reach = SkipBound(torch.full((vocab,), 9.0), head, torch.ones(8))
     ones = torch.ones(5)
     args = (logits.to(dtype), torch.zeros(5).int(), ones, 0 * ones, 0 * ones, reach, sampling)
     assert_twins_agree("skip", "skippable", *args)
@@ -174,7 +174,7 @@ def test_skippable_measures_the_rivals_themselves(size, rivals, dtype):
     logits = torch.full((4, vocab), -1e4)
     logits[:, top], logits[:, near[:rivals]] = 0, -12
     logits[1, far], logits[2, near] = -12, -12
-    reach = Reach(torch.full((vocab,), 1e5 / 2), weight.to(dtype), torch.rand(size) + 0.5)
+    reach = SkipBound(torch.full((vocab,), 1e5 / 2), weight.to(dtype), torch.rand(size) + 0.5)
     args = (logits.to(dtype), rows.int(), (rows != 3).float(), *torch.zeros(2, 4), reach)
     assert_twins_agree("skip", "skippable", *args)
     assert (twins("skip", "skippable")[0](*args) >= 0).tolist() == [True, False, False, False]

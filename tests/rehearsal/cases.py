@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
+SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 FULL = os.environ.get("FULL") == "1"
 JOBS = int(os.environ.get("JOBS", 2))  # processes at once
 
@@ -33,7 +35,9 @@ class Case(NamedTuple):
         return "-".join(str(part) for part in parts if part)
 
 
+EAGLE3 = {"method": "eagle3", "model": str(SHAPES / "qwen3-moe-eagle3")}
 FEATURES = {
+    "eagle3": {"speculative_config": EAGLE3 | {"num_speculative_tokens": 2}},
     "mtp": {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}},
     "lora": {"enable_lora": True, "lora_target_modules": ["qkv_proj", "o_proj"]},
     "offloading": {"kv_offloading_size": 1},
@@ -68,6 +72,7 @@ CASES = [
 if FULL:
     CASES += [
         Case("qwen1.5-moe", "H100"),
+        Case("qwen3-moe", "H100", max_num_seqs=8, layers=3, feature="eagle3"),
         Case("qwen1.5-moe", "A100", 2, "eaacd,cd,scmoe,dola,end", layers=4),
         Case("qwen3-moe-fp8", "H100"),
         Case("qwen3-moe-fp8", "B200", 2),

@@ -10,9 +10,13 @@ from tests.rehearsal import replay
 
 
 def faults():
-    from eaacd_vllm.engine import jobs, rows, warmup
+    from eaacd_vllm.engine import jobs, method_inputs, warmup
 
-    attention, contrast, capture = rows.EngineRows.attention, jobs.Jobs.contrast, warmup.capture
+    attention, contrast, capture = (
+        method_inputs.MethodInputs.attention,
+        jobs.Jobs.contrast,
+        warmup.capture,
+    )
 
     def reads_on_the_host(self):
         self.length = int(self.positions.max()) + 1
@@ -34,7 +38,7 @@ def faults():
         return size
 
     return {
-        "host read": patch.object(rows.EngineRows, "attention", reads_on_the_host),
+        "host read": patch.object(method_inputs.MethodInputs, "attention", reads_on_the_host),
         "baked-in value": patch.object(jobs.Jobs, "contrast", bakes_in_a_token),
         "stale pointer": patch.object(warmup, "capture", moves_a_buffer),
     }

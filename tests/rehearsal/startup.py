@@ -8,14 +8,11 @@ import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
 from tests.rehearsal.cards import CARDS
-from tests.rehearsal.cases import FEATURES
-
-SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
+from tests.rehearsal.cases import FEATURES, SHAPES
 
 
 @dataclass

@@ -43,7 +43,7 @@ def server(model, tmp_path_factory):
     plugins = replay.ENTRY_POINTS["vllm.general_plugins"] | drafter.ENTRY_POINTS
     with serve(
         model,
-        *("--decoding", "eaacd,cad", "--decoding-config", json.dumps(config)),
+        *("--decoding", "eaacd,cad,dola", "--decoding-config", json.dumps(config)),
         *("--speculative-config", json.dumps(ngram), "--async-scheduling", "--dtype", "float32"),
         *("--max-model-len", 32, "--block-size", 8, "--kv-cache-memory-bytes", 2**22),
         *("--max-num-batched-tokens", 8, "--max-num-seqs", 2),
@@ -92,7 +92,12 @@ def test_start_up_checks_a_step_with_drafts(server):
 
 @pytest.mark.parametrize(
     "options",
-    [OPTIONS, {"decoding": "cad", "passage_tokens": [1, 4]}, {"decoding": "temper"}],
+    [
+        OPTIONS,
+        {"decoding": "cad", "passage_tokens": [1, 4]},
+        {"decoding": "dola"},
+        {"decoding": "temper"},
+    ],
     ids=label,
 )
 def test_every_acceptance_length_matches_the_reference(server, reference, options):

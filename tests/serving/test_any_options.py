@@ -106,7 +106,7 @@ def test_a_key_with_one_slip_is_refused(server, key, data):
     before, first, second, after = key[:at], key[at], key[at + 1], key[at + 2 :]
     stray = data.draw(st.sampled_from("z7é\n\ud800"))
     slips = [second, second + first, first + stray + second]
-    slips += [stray + second] if len(key) > 6 else []  # "disk" is no slip for "risk"
+    slips += [stray + second] if len(key) > 6 else []  # "disk" is a word, not a typo
     typed = before + data.draw(st.sampled_from([s for s in slips if s != first + second])) + after
     response = send(server, {typed: 1})
     assert response.status_code == 400, response.text

@@ -22,7 +22,7 @@ def generate(engine, prompt, options, **params):
     request = {"prompt": prompt, "multi_modal_data": {"image": IMAGE}}
     (result,) = engine.llm.generate(request, params, use_tqdm=False)
     (output,) = result.outputs
-    served = [{token: x.logprob for token, x in top.items()} for top in output.logprobs]
+    served = [{t: max(x.logprob, -9999) for t, x in top.items()} for top in output.logprobs]
     return result.prompt_token_ids, output, served
 
 
@@ -67,8 +67,10 @@ def test_eaacd_and_grounding_match_the_reference(checkpoint, tmp_path):
     config = {"grounding_model": grounding_file(tmp_path, tmp_path)}
     options = {"eaacd_beta": 1.2, "grounding": "report", "passage": "red door"}
     prompt, letters = "A red door. <pad> Is it?", tokenizer.encode("abc")
-    with offline(tmp_path, "eaacd", decoding_config=config) as engine:
+    others = [{"decoding": "end"}, {"decoding": "dola", "dola_layers": "high"}]
+    with offline(tmp_path, "eaacd,dola,end", decoding_config=config) as engine:
         tokens, output, served = generate(engine, prompt, options, allowed_token_ids=letters)
+        by_others = [generate(engine, prompt, each) for each in others]
         with pytest.raises(Exception, match="cannot score a prompt with images"):
             generate(engine, prompt, options, prompt_logprobs=1)
     places = iter(range(VOCAB, len(table)))
@@ -78,6 +80,9 @@ def test_eaacd_and_grounding_match_the_reference(checkpoint, tmp_path):
     assert max(tokens) == VOCAB + 3 and any(step.trace["masked_positions"] for step in steps)
     score = expected_score(reference, [*tokens, *output.token_ids], len(tokens), len(tokens) + 3)
     assert output.sentences[0]["unsupported"] == pytest.approx(score, rel=1e-3)
+    for each, (_, output, served) in zip(others, by_others, strict=True):
+        steps = reference.steps([*tokens, *output.token_ids[:-1]], each, len(tokens) - 1)
+        assert_steps_match(served, steps)
 
 
 def test_a_shadow_takes_the_positions_that_follow_an_image(checkpoint, tmp_path):

@@ -29,7 +29,7 @@ def observers(folder, model):
     ("name", "flag", "methods"),
     [
         ("qwen3-dense", "--data-parallel-size", [CAD, {"decoding": "dola"}, {"decoding": "end"}]),
-        ("qwen3", "--data-parallel-size", []),
+        ("qwen3", "--data-parallel-size", [{"decoding": "end"}]),
         ("qwen-small", "--pipeline-parallel-size", []),
     ],
     ids=["data, dense", "data, MoE", "pipeline"],
@@ -42,7 +42,8 @@ def test_two_ranks(checkpoint, tmp_path, name, flag, methods):
         *("--decoding", ",".join(offered), flag, 2, "--api-server-count", 1),
         *("--decoding-config", json.dumps(observers(tmp_path, model))),
         *("--max-num-seqs", 4, "--max-num-batched-tokens", 32, "--kv-cache-memory-bytes", 2**24),
-        env={"OMP_NUM_THREADS": "1"},
+        # Any value lets two ranks share a memory node; 0 also leaves their threads unpinned.
+        env={"OMP_NUM_THREADS": "1", "VLLM_CPU_SIM_MULTI_NUMA": "0"},
     ) as server:
         for engine in engines:
             server.http.headers["X-data-parallel-rank"] = engine
@@ -62,7 +63,7 @@ def test_two_ranks(checkpoint, tmp_path, name, flag, methods):
 def test_a_kv_connector_never_hears_of_a_shadow(checkpoint, tmp_path, monkeypatch):
     from vllm.distributed.kv_transfer.kv_connector.v1.example_connector import ExampleConnector
 
-    saves, model = [], checkpoint("qwen-small")
+    saves, model = [], checkpoint("qwen3")
 
     def counted(self, layer, cache, metadata, save=ExampleConnector.save_kv_layer, **more):
         saves.append(type(metadata).__module__)
@@ -76,7 +77,7 @@ def test_a_kv_connector_never_hears_of_a_shadow(checkpoint, tmp_path, monkeypatc
     flags = {"enable_prefix_caching": False, "max_num_batched_tokens": 64}
     with offline(
         model,
-        "plain,eaacd,cad",
+        "plain,eaacd,cad,end",
         decoding_config=observers(tmp_path, model),
         kv_transfer_config=connector,
         **flags,
@@ -89,7 +90,7 @@ def test_a_kv_connector_never_hears_of_a_shadow(checkpoint, tmp_path, monkeypatc
         assert (computed.num_cached_tokens, loaded.num_cached_tokens) == (0, 32)
         first, second = computed.outputs[0], loaded.outputs[0]
         assert second.cumulative_logprob == pytest.approx(first.cumulative_logprob, abs=1e-3)
-        for options in ({"decoding": "eaacd", "eaacd_beta": 1.5}, CAD):
+        for options in ({"decoding": "eaacd", "eaacd_beta": 1.5}, CAD, {"decoding": "end"}):
             assert_matches_reference(engine, Reference(model), PROMPT[:12], options)
     assert saves and all(module.startswith("vllm.") for module in saves)
 

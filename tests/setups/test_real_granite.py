@@ -1,4 +1,4 @@
-"""The README's command on the real model, against values from an independent implementation."""
+"""The real model, against values from an independent implementation."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from tests.support.compare import TOLERANCE, generated_logprobs, label, prompt_logprobs
+from tests.support.granite import only_granite
 from tests.support.server import serve
 
 GOLDEN = json.loads((Path(__file__).parents[1] / "data/granite.json").read_text())
@@ -16,10 +17,10 @@ SPAIN = GOLDEN["next_token"][1]["prompt"]  # where EAACD changes the next token
 
 
 @pytest.fixture(scope="module")
-def granite():
+def granite(tmp_path_factory):
     flags = ("--decoding", "eaacd,cad", "--dtype", "float32", "--max-num-batched-tokens", 20)
     flags += ("--max-num-seqs", 20)
-    with serve(GOLDEN["model"], *flags, timeout=900) as server:
+    with only_granite(tmp_path_factory), serve(GOLDEN["model"], *flags, timeout=900) as server:
         yield server
 
 

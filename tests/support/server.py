@@ -78,10 +78,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@contextlib.contextmanager
 def serve(model, *flags, env=None, vllm=VLLM, api_key=None, timeout=600):
     port = free_port()
     command = [vllm, "serve", model, *flags, "--host", "127.0.0.1", "--port", port]
+    command += ["--api-key", api_key] if api_key else []
+    return started(command, port, str(model), env, api_key, timeout)
+
+
+@contextlib.contextmanager
+def started(command, port, model=None, env=None, api_key=None, timeout=600):
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     url = f"http://127.0.0.1:{port}"
     with (
@@ -90,13 +95,13 @@ def serve(model, *flags, env=None, vllm=VLLM, api_key=None, timeout=600):
         httpx.Client(base_url=url, timeout=timeout, headers=headers, trust_env=False) as http,
     ):
         process = subprocess.Popen(
-            [str(part) for part in command + (["--api-key", api_key] if api_key else [])],
+            [str(part) for part in command],
             env=environment(env),
             cwd=folder,
             stdout=log,
             stderr=subprocess.STDOUT,
         )
-        server = Server(url, str(model), process, Path(log.name), http)
+        server = Server(url, model, process, Path(log.name), http)
         try:
             _wait_until_healthy(server, timeout)
             yield server

@@ -92,7 +92,8 @@ class LogReader:
         found = found.preferring_filled(rows)
         if not any(requests):
             found.check(rows, self.warn)
-        logged, seen = [], set()
+        logged: list[Logged] = []
+        seen: set[str] = set()
         for number, (row, request) in enumerate(zip(rows, requests, strict=True), 1):
             replies = list(self._replies(row, request, found.of(row), number))
             # A log with a row for each turn repeats the earlier ones.

@@ -31,7 +31,7 @@ def parts(judged: Judged, threshold: float) -> Iterator[tuple[str, Json | None]]
     reply, reached = judged.logged.reply, 0
     for sentence in judged.sentences:
         flagged = sentence["unsupported"] >= threshold
-        entry = sentence | {"flagged": flagged} | ({"citations": []} if flagged else {})
+        entry: Json = sentence | {"flagged": flagged} | ({"citations": []} if flagged else {})
         yield reply[reached : sentence["start"]], None
         yield reply[sentence["start"] : sentence["end"]], entry
         reached = sentence["end"]

@@ -28,7 +28,8 @@ _NO_MATCH = -1
 
 def in_plain_columns(rows: list[Record], task: Task, warn: Warn) -> list[Record]:
     """A column that --column names is taken as it is."""
-    columns, plain, warnings = Columns(task.columns), [], {}
+    columns, plain = Columns(task.columns), []
+    warnings: dict[str, None] = {}  # each once, in order
     named = [*map(column_name, task.columns.values())]
     for row in rows:
         row = layouts.unnested(row, named)

@@ -27,7 +27,7 @@ def unnested(row: Record, named: Collection[str]) -> Record:
     """With a column for each nested field. A list's entries get one only if it is `named`."""
     if not any(isinstance(cell, dict | list) for cell in row.cells.values()):
         return row
-    added = {}
+    added: dict[str, Any] = {}
     for header in row.headers:
         if (name := column_name(header)) not in _NOT_NESTED:
             for path, value in _fields(header, row.cells[name], named, _DEEPEST):
@@ -116,8 +116,10 @@ def from_promptfoo(row: Record) -> Record:
                 f"we cannot run promptfoo's assertion {kind!r:.40}, only "
                 f"{', '.join((*_ONE_TEXT, *_ANY_TEXT))}"
             )
-        is_listed = kind in _ANY_TEXT and isinstance(value, str)
-        answers = value.split(",") if is_listed else value if kind in _ANY_TEXT else [value]
+        if kind in _ONE_TEXT:
+            answers = [value]
+        else:
+            answers = value.split(",") if isinstance(value, str) else value
     return _with(replace(row, cells=row.cells | {"expected": None}), {"expected": answers})
 
 

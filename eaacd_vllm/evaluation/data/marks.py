@@ -62,7 +62,7 @@ def marks_in(rows: list[Record], spellings: Mapping[str, Mark] = SPELLINGS) -> M
 def _mark(row: Record, column: str, spellings: Mapping[str, Mark]) -> Mark | None:
     written = " ".join(row.prose(column).casefold().split()).removesuffix(".0").rstrip(".")
     if written and written not in spellings:
-        first = {mark: spelling for spelling, mark in reversed(spellings.items())}
+        first = {mark: spelling for spelling, mark in [*spellings.items()][::-1]}
         *others, last = (first[mark] for mark in get_args(Mark) if mark in first)
         row.refuse(f"a mark is {', '.join(others)} or {last}, not {written[:40]!r}")
     return spellings.get(written)

@@ -1,17 +1,20 @@
 """The labelled sentences that one source gives the fit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from eaacd_vllm.client import ServerError
+from eaacd_vllm.evaluation.grounding import constructed
 from eaacd_vllm.evaluation.grounding.ragtruth import QA, SUMMARY, Source
 from eaacd_vllm.evaluation.grounding.reading import Reading, ReadSentence, chat
+
+CONSTRUCTED = "constructed"
 
 
 class Example(NamedTuple):
     sentence: ReadSentence
     source: int
-    origin: str  # RAGTruth's task, or how it was constructed
+    origin: str  # RAGTruth's task, or CONSTRUCTED
     answer: int  # among the source's
     unsupported: bool
     contradicts: bool = False  # every mark on it says that it conflicts with the passage
@@ -21,10 +24,12 @@ class Example(NamedTuple):
         return self.origin in (QA, SUMMARY)
 
 
-def of_source(reading: Reading, sources: Sequence[Source], number: int) -> list[Example] | None:
+def of_source(reading: Reading, source: Source, number: int) -> list[Example] | None:
     """None if the source is too long for the server."""
     try:
-        return list(_marked(reading, sources[number], number))
+        found = list(_marked(reading, source, number))
+        own = constructed.sentences(reading, source) if source.task == QA else ()
+        return found + [Example(each, number, CONSTRUCTED, 0, label) for each, label in own]
     except ServerError as error:
         if error.is_too_long:
             return None

@@ -96,8 +96,8 @@ def fit(table: Table) -> Fit:
     # Out-of-fold scores set the probe's weight, since it flatters the sentences that it has seen.
     alone = trials[layer, c][:, None]
     with_text = np.column_stack([alone, table.text])
-    scores = [table.out_of_fold(x, 1)[judges] for x in (with_text, alone)]
-    gain = stats.auroc(truth[judges], *scores, groups=table.sources[judges].tolist())
+    both, probe_only = (table.out_of_fold(x, 1)[judges] for x in (with_text, alone))
+    gain = stats.auroc(truth[judges], both, probe_only, table.sources[judges].tolist())
     if gain is None:
         raise too_few()
     columns = with_text if gain.low > 0 else alone

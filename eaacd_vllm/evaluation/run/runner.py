@@ -87,7 +87,7 @@ class TaskRunner:
             for method in methods
         ]
         outcomes: Outcomes = {v: {method.label: [] for method in methods} for v in data.variants}
-        judge = self.judge and partial(self.judge.verdict, journal=self.journal)
+        judge = partial(self.judge.verdict, journal=self.journal) if self.judge else None
         grading = partial(grade, data.task, marks=self.marks, judge=judge)
         # The questions of one passage go together, or the prefix cache would have dropped it.
         order = sorted(range(len(data.sample)), key=data.groups.__getitem__)

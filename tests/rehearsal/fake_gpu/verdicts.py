@@ -5,5 +5,5 @@ def install():
     from eaacd_vllm.engine import selfcheck
     from eaacd_vllm.engine.taps import Taps
 
-    Taps.is_poisoned = lambda _: False
+    Taps.any_unwritten = lambda _: False
     selfcheck._judge = lambda *_: selfcheck.Outcome(0, 0)

@@ -17,7 +17,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from eaacd_kernels import masked_attention
 from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.engine.model import TappedModel, forward, uncompiled
-from eaacd_vllm.engine.passes.kv import Caches, check_attention
+from eaacd_vllm.engine.side_passes.kv import Caches, check_attention
 from eaacd_vllm.engine.taps import AttentionLayer, SidePass, attention_layers, divert_attention
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.models.amateur import load_amateur

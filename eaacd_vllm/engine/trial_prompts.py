@@ -93,7 +93,7 @@ def _requests(runner: Runner, seed: int = 0) -> dict[str, NewRequestData]:
         room = len(free) // len(pages) * min(pages)
         if (length := min(length, runner.max_model_len - 1 - spare, room - spare)) < 1:
             continue
-        name, prompt = f"_eaacd_probe_{index}", noise.choices(range(vocab), k=length)
+        name, prompt = f"_eaacd_trial_{index}", noise.choices(range(vocab), k=length)
         requests[name] = NewRequestData(
             req_id=name,
             prompt_token_ids=prompt,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from eaacd_kernels.dense import dense_attention
 from eaacd_vllm.engine.kernels import KERNELS
-from eaacd_vllm.engine.passes.kv import Caches
+from eaacd_vllm.engine.side_passes.kv import Caches
 from eaacd_vllm.engine.taps import AttentionLayer, SidePass
 
 _QUERY_TILE = 512  # bounds the attention scores of a long sequence

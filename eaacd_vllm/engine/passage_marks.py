@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.utils import torch_utils
 
 
-class Passages:
+class PassageMarks:
     def __init__(self, slots: int, length: int, device: torch.device) -> None:
         self._marks = torch.zeros((slots, length), dtype=torch.bool, device=device)
         self.mark(0, [(2, 6)])  # start-up's own calls use this slot, and should hide something

@@ -12,9 +12,9 @@ from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 from eaacd_kernels import attention_weights, uses_triton
 from eaacd_vllm.declarations import Declaration
 from eaacd_vllm.engine.model import TappedModel
-from eaacd_vllm.engine.passes.kv import Caches
-from eaacd_vllm.engine.passes.shadow import QueryShadow, Reencoding, Run, reencode
-from eaacd_vllm.engine.passes.weak import WeakModel
+from eaacd_vllm.engine.side_passes.kv import Caches
+from eaacd_vllm.engine.side_passes.shadow import QueryShadow, Reencoding, Run, reencode
+from eaacd_vllm.engine.side_passes.weak import WeakModel
 from eaacd_vllm.engine.taps import FINAL, cache_query
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods.base import Experts
@@ -46,7 +46,7 @@ class Batch:
 
 
 @dataclass
-class EngineRows:
+class MethodInputs:
     batch: Batch
     declared: Declaration
     weak: WeakModel | None
@@ -100,7 +100,7 @@ class EngineRows:
     def without_passage(self, reencode: bool) -> Tensor:
         self._require("shadow and passage", self.declared.shadow and self.declared.passage)
         model = self.batch.model
-        mask = model.passages.before(self.slots, self.positions, self.length)
+        mask = model.passage_marks.before(self.slots, self.positions, self.length)
         rows, shadow = self._shadow(mask, reencode, self.hidden, model.final_hidden)
         return shadow if rows is None else self.hidden.index_copy(0, rows, shadow)
 
