@@ -1,4 +1,7 @@
-MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
+MODEL ?= $(GRANITE)
+# A grounding file suits only the weights that it was fitted on.
+GROUNDING := $(if $(filter $(GRANITE),$(MODEL)),--decoding-config examples/granite-config.json)
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -10,17 +13,18 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # The tests that start engines of their own, run long simulations, or need more than Python.
 SLOW := tests/setups tests/deploy tests/studies tests/test_backends.py tests/test_examples.py \
-	tests/test_self_check.py tests/evaluation/test_guarantee.py
+	tests/test_readme.py tests/test_self_check.py tests/evaluation/test_guarantee.py
 PYTEST := pytest --numprocesses 2 --dist loadfile --ignore tests/rehearsal
 OLDER_VLLM := 0.35.0
 OLDER_TESTS := tests/compatibility tests/serving/test_cad.py tests/serving/test_methods.py \
+	tests/grounding/test_report.py tests/grounding/test_withhold.py tests/setups/test_lora.py \
 	tests/setups/test_risk.py tests/test_patches.py
 
 .PHONY: serve test test-slow test-all test-older gpu-rehearsal lint install
 
 # A flag in ARGS replaces the same flag here.
 serve: install
-	$(BIN)/vllm serve $(MODEL) --decoding eaacd --host 127.0.0.1 $(ARGS)
+	$(BIN)/vllm serve $(MODEL) --decoding eaacd $(GROUNDING) --host 127.0.0.1 $(ARGS)
 
 test: install
 	$(BIN)/$(PYTEST) $(or $(TESTS),$(addprefix --ignore ,$(SLOW)))

@@ -144,7 +144,7 @@ def ask(
         "max_tokens": tokens,
         "temperature": variant.temperature,
         "seed": seed,
-        "cache_salt": str(variant),  # else a prompt would be cached for whichever comes second
+        "cache_salt": f"{variant} {seed}",  # else another round or variant would cache the prompt
         "ignore_eos": len(prompts) > 1,  # keeps a batch whole; a lone answer stays real text
         "vllm_xargs": variant.xargs,
         "stream": True,
@@ -164,7 +164,8 @@ def ask(
                 begun.setdefault(choice["index"], time.perf_counter() - start)
                 if choice["index"] == 0 and len(begun) == len(prompts):
                     arrivals.append((time.perf_counter(), len(choice["token_ids"])))
-    generated, skipped = np.subtract([server.metric(n, method="eaacd") for n in counters], before)
+    after = [server.metric(name, method="eaacd") for name in counters]
+    generated, skipped = np.subtract(after, before).tolist()
     return {
         "ms": 1000 * (arrivals[-1][0] - arrivals[0][0]),
         "first_token_ms": 1000 * np.mean([*begun.values()]),

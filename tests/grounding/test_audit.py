@@ -44,6 +44,8 @@ REPLY = COMPLETION["choices"][0]["message"]
         {"messages": [*MESSAGES, REPLY]},
         {"request": {"model": "gpt", "messages": MESSAGES, "stream": True}, "response": COMPLETION},
         {"request": json.dumps({"messages": MESSAGES}), "response": json.dumps(COMPLETION)},
+        {"messages": [m | {"role": f" {m['role'].title()}"} for m in [*MESSAGES, REPLY]]},
+        {"messages": [*MESSAGES, REPLY | {"role": "ai"}]},
         {"body": {"messages": MESSAGES}, "response": {"status_code": 200, "body": COMPLETION}},
         {"messages": [WHEN], "response": REPLY["content"], "contexts": [SHIPPING]},
         {"messages": [WHEN, REPLY], "documents": [{"title": "Post", "text": SHIPPING}]},
@@ -57,7 +59,7 @@ REPLY = COMPLETION["choices"][0]["message"]
             ]
         },
     ],
-    ids=["chat", "pair", "strings", "batch", "column", "documents", "table", "tool"],
+    ids=["chat", "pair", "strings", "cased", "ai", "batch", "column", "docs", "table", "tool"],
 )
 def test_every_layout_gives_the_same_reply(audit, tmp_path, row):
     audit([row])

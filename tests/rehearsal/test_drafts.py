@@ -105,7 +105,8 @@ def test_every_acceptance_length_matches_the_reference(server, reference, option
     choice = accepting(server, 3, PROMPT, options | scripted(tokens), max_tokens=7, logprobs=3)
     assert choice["token_ids"] == tokens
     assert_steps_match(generated_logprobs(choice), steps)
-    assert "Replayed a graph of 4 rows" in server.log()  # a step's three rows, in one pass
+    if options.get("decoding") not in ("dola", "temper"):  # those have no shadow
+        assert "Replayed a graph of 4 rows" in server.log()  # a step's three rows, in one pass
 
 
 def test_the_ngram_drafter_matches_the_reference(server, reference, letters):

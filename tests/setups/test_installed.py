@@ -48,6 +48,13 @@ def install(requirement, folder):
     return vllm
 
 
+def assert_the_command_runs(server, vllm, folder):
+    """Its page needs files that are not Python."""
+    command = [vllm.with_name("eaacd"), "explain", "Hi", "--max-tokens", "2", "--html"]
+    subprocess.run([*command, "--url", server.url, "--api-key", "key"], cwd=folder, check=True)
+    assert "eaacd changed" in (folder / "explain.html").read_text(encoding="utf-8")
+
+
 @pytest.fixture(scope="module")
 def from_wheel(checkpoint, tmp_path_factory):
     """Also the server that is configured by files, and has an API key and a risk model."""
@@ -74,6 +81,10 @@ def from_wheel(checkpoint, tmp_path_factory):
 def test_wheel_matches_the_reference(from_wheel, checkpoint, options):
     reference = Reference(checkpoint("granite"))
     assert_matches_reference(from_wheel, reference, random_prompt(40), options)
+
+
+def test_the_wheel_has_the_command(from_wheel, tmp_path):
+    assert_the_command_runs(from_wheel, Path(from_wheel.process.args[0]), tmp_path)
 
 
 def test_only_listed_methods_are_offered(from_wheel):
@@ -124,3 +135,4 @@ def test_git_url_serves_with_two_api_processes(checkpoint, tmp_path):
         assert_steps_match(prompt_logprobs(choice), steps)
         assert_matches_reference(server, Reference(model), prompt, {"eaacd_shadow": "query"})
         assert server.metric("eaacd_tokens_total", method="eaacd") == 5
+        assert_the_command_runs(server, vllm, tmp_path)

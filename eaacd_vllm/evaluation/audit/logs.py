@@ -11,7 +11,7 @@ from eaacd_vllm.client import Json
 from eaacd_vllm.evaluation.data import columns, files, layouts, tables
 from eaacd_vllm.evaluation.data.columns import Columns
 from eaacd_vllm.evaluation.data.item import digest
-from eaacd_vllm.evaluation.data.layouts import is_chat, message_text
+from eaacd_vllm.evaluation.data.layouts import is_chat, message_text, with_usual_role
 from eaacd_vllm.evaluation.data.tables import Record
 from eaacd_vllm.evaluation.grounding.reading import SYSTEM
 from eaacd_vllm.evaluation.warning import Warn
@@ -111,7 +111,7 @@ class LogReader:
             asked = [{"role": "system", "content": self.system or SYSTEM}]
             asked.append({"role": "user", "content": row.prose(roles.get("question", ""))})
             request = {"messages": asked}
-        chat = [each | {"content": message_text(each)} for each in request["messages"]]
+        chat = [with_usual_role(m) | {"content": message_text(m)} for m in request["messages"]]
         turns = [turn for turn, each in enumerate(chat) if each["role"] == "assistant"]
         if (response := _response(row, roles)) is not None:
             chat, turns = [*chat, {"role": "assistant", "content": response}], [len(chat)]

@@ -12,6 +12,7 @@ from eaacd_vllm.evaluation.data.template import column_name
 _WRAPPERS = ("vars", "inputs", "outputs", "reference_outputs")
 _NOT_NESTED = ("choices", "options", "option", "choice", "answer", "answers")
 _DEEPEST = 3
+_ROLES = {"human": "user"} | dict.fromkeys(("ai", "bot", "model"), "assistant")
 _PROMPTFOO_COLUMN = re.compile(r"__expected\d*")
 _ASSERTION = re.compile(r"([a-z][a-z-]*)(?:\([\d.]+\))?(?::\s*(.*))?", re.S)
 _ONE_TEXT, _ANY_TEXT = ("equals", "contains", "icontains"), ("contains-any", "icontains-any")
@@ -60,6 +61,12 @@ def message_text(message: dict[str, Any]) -> str:
     return "\n".join(text for text in texts if isinstance(text, str))
 
 
+def with_usual_role(message: dict[str, Any]) -> dict[str, Any]:
+    """Exports also write "User", or LangChain's "human" and "ai"."""
+    role = str(message["role"]).strip().casefold()
+    return message | {"role": _ROLES.get(role, role)}
+
+
 def is_chat(value: Any) -> bool:
     messages = value if isinstance(value, list) else ()
     return bool(messages) and all(isinstance(each, dict) and "role" in each for each in messages)
@@ -70,7 +77,7 @@ def from_chat(row: Record, has_answer: bool) -> tuple[Record, list[str]]:
     column = next((c for c in ("messages", "input", "prompt") if is_chat(row.cells.get(c))), None)
     if column is None:
         return row, []
-    *turns, last = messages = row.cells[column]
+    *turns, last = messages = [*map(with_usual_role, row.cells[column])]
     if last["role"] != "assistant":
         turns = messages
     if not turns or turns[-1]["role"] != "user":

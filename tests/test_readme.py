@@ -1,0 +1,129 @@
+"""The README's commands and examples, and the first ones of two guides, under `make serve`."""
+
+import csv
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+from tests.support.granite import only_granite
+from tests.support.server import environment, free_port, started
+
+ROOT = Path(__file__).parents[1]
+DEFAULT_URL = "http://127.0.0.1:8000"
+_NUMBER = re.compile(r"\d+\.\d+")
+
+
+def blocks(page):
+    """Each fenced block's language and text."""
+    tokens = MarkdownIt().parse((ROOT / page).read_text(encoding="utf-8"))
+    return [(token.info, token.content) for token in tokens if token.type == "fence"]
+
+
+def shell_blocks(page):
+    return [text for language, text in blocks(page) if language == "bash"]
+
+
+README = blocks("README.md")
+EXAMPLES = [(code, README[at + 1][1]) for at, (kind, code) in enumerate(README) if kind == "python"]
+
+
+@pytest.fixture(scope="module")
+def granite(tmp_path_factory):
+    port = free_port()
+    make = ["make", "-C", ROOT, "--assume-old=install", "serve", f"VENV={sys.prefix}"]
+    with (
+        only_granite(tmp_path_factory),
+        started([*make, f"ARGS=--port {port}"], port, timeout=900) as server,
+    ):
+        yield server
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One for all tests, so that the audit resumes and reads each reply once."""
+    folder = tmp_path_factory.mktemp("readme")
+    (folder / "examples").symlink_to(ROOT / "examples")
+    return folder
+
+
+@pytest.fixture
+def run(granite, folder):
+    """With the test's server in place of the default one."""
+    env = environment()
+    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
+    redirect = f'eaacd() {{ command eaacd "$@" --url {granite.url}; }}\n'
+
+    def run(code, program="bash"):
+        code = code.replace(DEFAULT_URL, granite.url)
+        command = ["bash", "-eo", "pipefail", "-c", redirect + code]
+        if program != "bash":
+            command = [program, "-c", code]
+        done = subprocess.run(command, cwd=folder, env=env, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+def assert_as_shown(printed, shown):
+    """Another CPU may round a score's last digit otherwise."""
+    assert _NUMBER.sub("", printed).split() == _NUMBER.sub("", shown).split()
+    ours, theirs = ([*map(float, _NUMBER.findall(text))] for text in (printed, shown))
+    assert ours == pytest.approx(theirs, abs=0.011)
+
+
+def test_the_first_commands_are_targets_of_the_makefile():
+    commands = [line.split("#")[0].split() for line in shell_blocks("README.md")[0].splitlines()]
+    assert commands == [["make", "serve"], ["make", "test"]]
+    for command in commands:
+        subprocess.run([*command, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+
+
+def test_each_example_prints_what_the_readme_shows(run):
+    """They are one program, as when pasted in turn."""
+    code, shown = ("".join(parts) for parts in zip(*EXAMPLES, strict=True))
+    assert len(EXAMPLES) == 2
+    assert_as_shown(run(code, "python"), shown)
+
+
+def test_the_readmes_commands(run, folder):
+    (commands,) = shell_blocks("README.md")[1:]
+    printed = run(commands)
+    assert re.search(r"eaacd changed [1-9]\d* of \d+ tokens", printed)
+    (task,) = json.loads((folder / "results/results.json").read_text())["tasks"]
+    assert task["n"] == 24
+    assert json.loads((folder / "audit/results.json").read_text())["judged"] == 40
+
+
+def test_a_written_reply_is_judged_as_the_guide_shows(run):
+    sound, invented = json.loads(run(shell_blocks("docs/grounding.md")[0]))["sentences"]
+    (shown,) = json.loads(dict(blocks("docs/grounding.md"))["json"])["sentences"]
+    assert sound == shown | {"unsupported": pytest.approx(shown["unsupported"], abs=0.01)}
+    assert invented["flagged"]
+
+
+def test_the_audit_goes_from_a_log_to_a_served_threshold(run, granite, folder):
+    first, second, serve = shell_blocks("docs/audit.md")
+    assert "mark the 20 replies" in run(first)
+    printed = run(second)
+    assert_as_shown(printed, dict(blocks("docs/audit.md"))["text"])
+
+    *_, flag, config = shlex.split(serve)
+    assert_as_shown(shlex.split(printed.splitlines()[-1])[-1], config)
+    options = json.loads(config)
+    assert flag == "--decoding-config" and (ROOT / options.pop("grounding_model")).is_file()
+    with (folder / "audit/items.csv").open(encoding="utf-8-sig", newline="") as sheet:
+        worst, *_, best = csv.DictReader(sheet)
+    log = (ROOT / "examples/support_log.jsonl").read_text(encoding="utf-8").splitlines()
+    chats = {chat["id"]: chat["messages"] for chat in map(json.loads, log)}
+    for row, has_flag in ((worst, True), (best, False)):
+        body = {"messages": chats[row["id"]], "vllm_xargs": options}
+        sentences = granite.http.post("/v1/decoding/ground", json=body).json()["sentences"]
+        assert any(each["flagged"] for each in sentences) == has_flag
+        assert bool(row["flagged sentences"]) == has_flag
