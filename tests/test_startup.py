@@ -49,7 +49,7 @@ def load(model):
         ({"pipeline_parallel_size": 2}, "eaacd .* pipeline parallelism.* any of plain, temper.$"),
         ({"data_parallel_size": 2}, "eaacd .* data parallelism over a mixture of experts"),
         ({"enable_prompt_embeds": True}, "prompt embeddings"),
-        ({"enable_sleep_mode": True}, "sleep mode"),
+        ({"enable_sleep_mode": True}, "eaacd .* sleep mode.* any of plain, temper.$"),
         ({"decode_context_parallel_size": 2}, "context parallelism"),
         ({"enable_batch_sharded_sampling": True}, "batch-sharded sampling"),
         ({"decoding": "scmoe", "kv_offloading_size": 1}, "scmoe does not work with KV offloading"),

@@ -63,7 +63,7 @@ FEATURES = (
     Feature("KV connectors", "kv_transfer_config", _has_weak_model),
     Feature("pipeline parallelism", f"{_PARALLEL}.pipeline_parallel_size", _reads_the_model, _ONE),
     Feature("data parallelism", f"{_PARALLEL}.data_parallel_size", _has_weak_model, _ONE),
-    Feature("sleep mode", "model_config.enable_sleep_mode"),
+    Feature("sleep mode", "model_config.enable_sleep_mode", _reads_the_model),
     Feature("context parallelism", f"{_PARALLEL}.decode_context_parallel_size", usual=_ONE),
     Feature("context parallelism", f"{_PARALLEL}.prefill_context_parallel_size", usual=_ONE),
     Feature("expert load balancing", f"{_PARALLEL}.enable_eplb"),

@@ -40,6 +40,7 @@ FEATURES = {
     "eagle3": {"speculative_config": EAGLE3 | {"num_speculative_tokens": 2}},
     "mtp": {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}},
     "lora": {"enable_lora": True, "lora_target_modules": ["qkv_proj", "o_proj"]},
+    "sleep": {"enable_sleep_mode": True},
     "offloading": {"kv_offloading_size": 1},
 }
 
@@ -54,6 +55,7 @@ GPT_OSS = Case("gpt-oss-20b", "H100", max_num_seqs=8)
 DEEPSEEK = Case("deepseek-v3", "H100", max_num_seqs=64, kv_cache_dtype="fp8")
 FUSED_NORMS = Case("qwen3.5-moe", "H100", 2, max_num_seqs=2, shadow="none")
 DRAFTING = Case("glm-4.5-air", "H100", max_num_seqs=8, feature="mtp")
+SLEEPING = Case("granite", "L4", decoding="plain", max_num_seqs=8, risk=True, feature="sleep")
 ADAPTED = Case("qwen3-moe", "H100", max_num_seqs=8, feature="lora")
 
 CASES = [

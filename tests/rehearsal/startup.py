@@ -24,6 +24,7 @@ class Report:
     graphs: int = 0
     held: int = 0  # bytes, besides the KV cache
     kv_cache: int = 0
+    kv_cache_asleep: int | None = None
     kernels: list = field(default_factory=list)  # ours: one launch of each variant
     late_kernels: list = field(default_factory=list)  # those first launched by a request
     steps: dict = field(default_factory=dict)  # by method: the launches of one decode step
@@ -58,6 +59,10 @@ def rehearse(case, folder):
         _watch_routes(case, report)
         engine = _start(case, folder)
         _describe(engine, device, report)
+        if case.feature == "sleep":
+            engine.sleep()
+            report.kv_cache_asleep = device.memory.mapped
+            engine.wake_up()
         at_start = len(device.kernels)
         _serve(engine, device, case, report)
         report.kernels = list(device.kernels.values())

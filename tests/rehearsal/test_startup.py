@@ -105,6 +105,13 @@ def test_grounding_makes_the_host_wait_no_more(started, show, case):
     assert report.waits["grounding"] == report.waits["plain"]
 
 
+@each(cases.SLEEPING)
+def test_observers_work_after_a_sleep(started, case):
+    report = started(case)
+    assert report.kv_cache_asleep == 0 < report.kv_cache
+    assert report.extra_operations("report") > 0 and report.extra_operations("grounding") > 0
+
+
 @each(cases.DRAFTING)
 def test_a_steps_drafts_share_one_shadow_pass(started, case):
     names = [launch.name for launch in started(case).steps["eaacd"]]

@@ -1,5 +1,6 @@
 """NVIDIA's driver, as vLLM reaches it past PyTorch: libcuda, NVML and virtual memory."""
 
+import contextlib
 import ctypes
 import subprocess
 import tempfile
@@ -82,3 +83,12 @@ def install_memory(device):
     vmm_driver.CudaVmmDriver = lambda: _VirtualMemory(device.memory)
     extensible_tensor.uint8_tensor_from_ptr = lambda address, size, _: view(size, torch.uint8)
     torch.ops._C.get_cuda_view_from_cpu_tensor = lambda host: view(host.shape, host.dtype)
+
+
+def install_sleep():
+    """Fake tensors have no addresses, so sleep mode's pools stay empty: only the KV cache goes."""
+    from vllm.device_allocator import cumem
+
+    empty = contextlib.nullcontext((SimpleNamespace(snapshot=list), None))
+    cumem.cumem_available = True
+    cumem.CuMemAllocator._use_memory_pool_with_allocator = lambda _: empty

@@ -24,12 +24,13 @@ os.environ.update(
 )
 device = Device()
 driver.load_libcuda()
-sys.modules["vllm.cumem_allocator"] = None  # for sleep mode, which --decoding refuses
+sys.modules["vllm.cumem_allocator"] = None  # it needs a real driver; see `install_sleep`
 for _name in ("_dynamo", "_inductor.compile_fx", "distributed.fsdp"):  # these subclass streams
     importlib.import_module(f"torch.{_name}")
 runtime.install(device)
 driver.install_nvml(device)
 driver.install_memory(device)
+driver.install_sleep()
 for _name in (
     "cutlass",
     "transformers.modeling_utils",
