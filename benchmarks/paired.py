@@ -14,6 +14,7 @@ import math
 import random
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -144,7 +145,7 @@ def ask(
         "max_tokens": tokens,
         "temperature": variant.temperature,
         "seed": seed,
-        "cache_salt": f"{variant} {seed}",  # else another round or variant would cache the prompt
+        "cache_salt": uuid.uuid4().hex,  # else another round or variant would cache the prompt
         "ignore_eos": len(prompts) > 1,  # keeps a batch whole; a lone answer stays real text
         "vllm_xargs": variant.xargs,
         "stream": True,
