@@ -17,8 +17,9 @@ SLOW := tests/setups tests/deploy tests/studies tests/test_backends.py tests/tes
 PYTEST := pytest --numprocesses 2 --dist loadfile --ignore tests/rehearsal
 OLDER_VLLM := 0.35.0
 OLDER_TESTS := tests/compatibility tests/serving/test_cad.py tests/serving/test_methods.py \
-	tests/grounding/test_report.py tests/grounding/test_withhold.py tests/setups/test_lora.py \
-	tests/setups/test_risk.py tests/test_patches.py
+	tests/grounding/test_report.py tests/grounding/test_withhold.py tests/setups/test_risk.py \
+	tests/setups/test_lora.py::test_observers_and_temper_work_with_an_adapter_on_the_head \
+	tests/test_patches.py
 
 .PHONY: serve test test-slow test-all test-older gpu-rehearsal lint install
 

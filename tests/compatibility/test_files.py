@@ -38,6 +38,22 @@ def read(path):
     return json.loads(Path(path).read_text())
 
 
+def without_empty_intervals(results):
+    """That release gave a perfect AUROC an interval of zero width, which was wrong."""
+    if isinstance(results, list):
+        return [*map(without_empty_intervals, results)]
+    if not isinstance(results, dict):
+        return results
+    if "low" in results and results["low"] == results["high"]:
+        return {"value": results["value"]}
+    return {key: without_empty_intervals(part) for key, part in results.items()}
+
+
+def assert_same_results(new, old, ignore=()):
+    assert_holds(new, without_empty_intervals(old), ignore)
+    assert without_empty_intervals(new) == new
+
+
 @pytest.fixture
 def copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RECORDED, tmp_path / "version1"))
@@ -54,7 +70,7 @@ def test_a_journal_replays_whole_to_the_same_results(server, copy, capsys, monke
     assert journal.read_bytes() == (RECORDED / journal).read_bytes()  # nothing was asked again
     for name in (f"{folder}/results.json", "tuned.json", "risk.json"):
         refitted = CERTIFIED if folder == "risk-run" else ()
-        assert_holds(read(name), read(RECORDED / name), ignore=refitted)
+        assert_same_results(read(name), read(RECORDED / name), ignore=refitted)
 
 
 def test_a_new_option_changes_a_journal_key_only_away_from_its_default(server, monkeypatch):
@@ -108,7 +124,7 @@ def test_eval_gives_a_risk_model_the_same_figures(server, copy, capsys, monkeypa
         read(folder / "risk-run/results.json")["tasks"][0]["methods"][0]["abstention"]
         for folder in (Path(), RECORDED)
     )
-    assert_holds(new, old)
+    assert_same_results(new, old)
 
 
 def without_noise(summary):
