@@ -15,12 +15,13 @@ SCHEMA = Options.model_json_schema()["properties"]
 KEYS = [key for key in SCHEMA if key != "decoding"]
 SHARED_SERVERS_LIMITS = {"eaacd_groups": 8, "scmoe_rank": 12}  # max_groups; the model's experts
 # For options that are no number and no choice: what the shared server allows, and a value of the
-# right type that none does. tests/setups/test_risk.py has a server that allows a risk.
+# right type that none does. Other tests have servers that allow a risk and grounding.
 OTHERS = {
     "passage": (None, ""),
     "passage_tag": (None, "<doc>"),
     "passage_tokens": (st.sampled_from([[0, 1], [0, 9], [8, 9], [1, 2, 2, 5]]), [-1, 2]),
     "risk": (st.just("off"), "on"),
+    "grounding": (st.just("off"), "on"),
     "decline_text": (st.text(), "x" * 10_001),
 }
 READS = [{}, {"logprobs": 1}, {"logprobs": 1, "echo": True}]

@@ -23,7 +23,7 @@ DECISIONS = {
     "/v1/systemone": {"state": "Hello", "questions": {"first": QUESTION}},
 }
 IN_OTHER_FILES = """/v1/completions /v1/chat/completions /v1/responses /v1/messages /invocations
-/v1/decoding/explain"""
+/v1/decoding/explain /v1/decoding/ground"""
 IN_THIS_FILE = """/v1/chat/completions/batch /inference/v1/generate /generative_scoring
 /cohere/v2/chat /cohere/v2/chat/render"""
 RUN_NO_MODEL = """/tokenize /detokenize /ping /v1/messages/count_tokens /scale_elastic_ep
