@@ -42,10 +42,9 @@ def test_the_install_step_changes_none_of_vllms_packages(tmp_path):
     run(*step.replace("/src", str(context)).split(), "--python", python)
 
     after = set(run("uv", "pip", "freeze", "--python", python).splitlines())
-    assert {re.split("[ =]", line)[0] for line in before ^ after} == {
-        "eaacd-vllm",
-        "ahocorasick-rs",
-    }
+    assert before - after == set()
+    added = {re.split("[ =]", line)[0] for line in after - before}
+    assert added == {"eaacd-vllm", "ahocorasick-rs", "sentencex"}
     shutil.rmtree(context)
     probe = (
         "from importlib import metadata, resources;"
