@@ -2,6 +2,9 @@
 
 import json
 import random
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
@@ -94,3 +97,26 @@ def test_a_row_in_another_format_is_named(tmp_path):
         file.write('{"source_id": "1", "response": "a", "labels": [{"start": 1}]}\n')
     with pytest.raises(UserError, match="response.jsonl, line 29: not in RAGTruth's format"):
         ragtruth.load(tmp_path, 100)
+
+
+@pytest.fixture
+def published(tmp_path, monkeypatch):
+    """A folder that is served in place of RAGTruth's own site."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with HTTPServer(("127.0.0.1", 0), handler) as site:
+        threading.Thread(target=site.serve_forever).start()
+        monkeypatch.setattr(ragtruth, "HOME", f"http://127.0.0.1:{site.server_port}")
+        yield tmp_path
+        site.shutdown()
+
+
+def test_a_download_gives_the_same_sources_as_a_copy(published):
+    write_ragtruth(published)
+    downloaded = ragtruth.load(None, 100)
+    assert len(downloaded) == 14 and downloaded == ragtruth.load(published, 100)
+
+
+def test_a_failed_download_names_the_cause_and_the_way_round_it(published):
+    with pytest.raises(UserError, match=r"Cannot download RAGTruth \(404 .* a copy with --data"):
+        ragtruth.load(None, 100)

@@ -34,21 +34,27 @@ def model(checkpoint):
     return checkpoint("qwen-sure")
 
 
+def drafting(model, folder, *flags):
+    """A server whose drafter is vLLM's ngram one, unless a request scripts its drafts."""
+    ngram = {"method": "ngram", "num_speculative_tokens": DRAFTS, "prompt_lookup_max": 1}
+    plugins = replay.ENTRY_POINTS["vllm.general_plugins"] | drafter.ENTRY_POINTS
+    return serve(
+        model,
+        *flags,
+        *("--speculative-config", json.dumps(ngram), "--async-scheduling", "--dtype", "float32"),
+        *("--max-model-len", 32, "--block-size", 8, "--kv-cache-memory-bytes", 2**22),
+        *("--max-num-batched-tokens", 8, "--max-num-seqs", 2),
+        env=INTERPRETER | plugged(folder, {"vllm.general_plugins": plugins}),
+    )
+
+
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("drafts")
     config = {"max_groups": 3, "risk_model": risk_file(folder, model, "eaacd")}
     config["grounding_model"] = grounding_file(folder, model)
-    ngram = {"method": "ngram", "num_speculative_tokens": DRAFTS, "prompt_lookup_max": 1}
-    plugins = replay.ENTRY_POINTS["vllm.general_plugins"] | drafter.ENTRY_POINTS
-    with serve(
-        model,
-        *("--decoding", "eaacd,cad,dola", "--decoding-config", json.dumps(config)),
-        *("--speculative-config", json.dumps(ngram), "--async-scheduling", "--dtype", "float32"),
-        *("--max-model-len", 32, "--block-size", 8, "--kv-cache-memory-bytes", 2**22),
-        *("--max-num-batched-tokens", 8, "--max-num-seqs", 2),
-        env=INTERPRETER | plugged(folder, {"vllm.general_plugins": plugins}),
-    ) as running:
+    flags = ("--decoding", "eaacd,cad,dola", "--decoding-config", json.dumps(config))
+    with drafting(model, folder, *flags) as running:
         yield running
 
 
@@ -107,6 +113,15 @@ def test_every_acceptance_length_matches_the_reference(server, reference, option
     assert_steps_match(generated_logprobs(choice), steps)
     if options.get("decoding") not in ("dola", "temper"):  # those have no shadow
         assert "Replayed a graph of 4 rows" in server.log()  # a step's three rows, in one pass
+
+
+def test_end_matches_the_reference_at_every_acceptance_length(checkpoint, tmp_path):
+    deep, options = checkpoint("qwen"), {"decoding": "end"}  # `end` compares several upper layers
+    tokens, steps = greedy(Reference(deep), options, 7)
+    with drafting(deep, tmp_path, "--decoding", "end") as server:
+        choice = accepting(server, 3, PROMPT, options | scripted(tokens), max_tokens=7, logprobs=3)
+    assert choice["token_ids"] == tokens
+    assert_steps_match(generated_logprobs(choice), steps)
 
 
 def test_the_ngram_drafter_matches_the_reference(server, reference, letters):
