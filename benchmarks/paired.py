@@ -105,7 +105,7 @@ SUITES = {
         ratios=[(f"plain beside {x}", "plain beside plain", None) for x in ("default", "no skip")],
     ),
     "dtype": Suite(
-        rounds=4,
+        rounds=12,
         tokens=12,
         ratios=[("bfloat16", "plain", 0.5), ("bfloat16, 32 requests", "plain, 32 requests", 0.5)],
     ),

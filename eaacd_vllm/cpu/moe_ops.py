@@ -2,18 +2,20 @@
 
 import math
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
 
+from eaacd_vllm.cpu.lone_rows import lone_rows, suits
 from eaacd_vllm.cpu.matmul import can_pack, experts_linear, pack, packed_linear
 from eaacd_vllm.cpu.registry import op
 
 # vLLM passes one tensor for all of a layer's experts, which packed weights cannot be part of.
 # It gets a stand-in, by whose storage we find them.
 _PACKED: WeakKeyDictionary[UntypedStorage, list[Tensor]] = WeakKeyDictionary()
+_READABLE: WeakSet[UntypedStorage] = WeakSet()  # those of them that `lone_rows` can read
 
 
 @op("out")
@@ -21,7 +23,9 @@ def prepack_moe_weight(weight: Tensor, out: Tensor, isa: str) -> None:
     if can_pack(weight):
         # One NaN in the weight's shape takes no memory, and cannot be read by mistake.
         out.set_(weight.new_full((1,), math.nan).untyped_storage(), 0, weight.shape, (0, 0, 0))
-        _PACKED[out.untyped_storage()] = [pack(expert) for expert in weight]
+        _PACKED[out.untyped_storage()] = packed = [pack(expert) for expert in weight]
+        if suits(packed[0]):
+            _READABLE.add(out.untyped_storage())
     else:
         out.copy_(weight)
 
@@ -42,6 +46,12 @@ def cpu_fused_moe(
 ) -> None:
     if (activate := _ACTIVATIONS.get(activation)) is None:
         raise NotImplementedError(f"The CPU platform has no experts with {activation}.")
+    if len(x) == 1 and all(weight.untyped_storage() in _READABLE for weight in (gate_up, down)):
+        used = experts.tolist()[0]
+        hidden = activate(_project_lone(gate_up, gate_up_bias, used, x))
+        y = _project_lone(down, down_bias, used, hidden)
+        out.copy_(y.sum(0) if skip_weighting else weights @ y)
+        return
 
     # Sorted by expert, each one's tokens are a slice, and its weights are read once.
     chosen, order = experts.flatten().sort(stable=True)
@@ -74,6 +84,12 @@ def _project(
     else:
         y = experts_linear(x, weight, used, counts)
     return y if bias is None else y + bias[used].repeat_interleave(torch.tensor(counts), dim=0)
+
+
+def _project_lone(weight: Tensor, bias: Tensor | None, used: list[int], x: Tensor) -> Tensor:
+    packed = _PACKED[weight.untyped_storage()]
+    y = lone_rows(x, [packed[expert] for expert in used])
+    return y if bias is None else y + bias[used]
 
 
 def _swiglu(x: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ def test_a_large_head_projects_a_few_rows_in_our_own_loop(rows, threads, monkeyp
 @each_dtype
 @pytest.mark.parametrize(
     ("rows", "size", "inner"),
-    [(1, 96, 32), (2, 96, 32), (40, 96, 32), (1, 640, 450), (5, 1702, 830)],
+    [(1, 96, 32), (2, 96, 32), (40, 96, 32), (1, 576, 512), (1, 640, 450), (5, 1702, 830)],
 )
 @pytest.mark.parametrize("skip_weighting", [False, True])
 def test_experts(dtype, rows, size, inner, skip_weighting):
