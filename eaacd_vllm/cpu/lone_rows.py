@@ -19,7 +19,6 @@ from eaacd_vllm.cpu.matmul import packed_linear
 
 # The layout is [outputs / _WIDTH, inputs / 2, _WIDTH] words, each with the weights of two inputs.
 _WIDTH = 64
-_FEWEST_WEIGHTS = 2**18  # a smaller model would not repay the seconds that Numba compiles for
 
 
 @intrinsic
@@ -59,7 +58,7 @@ def lone_rows(x: Tensor, packed: Sequence[Tensor]) -> Tensor:
 def suits(packed: Tensor) -> bool:
     """oneDNN may choose another layout, for another CPU or shape."""
     outputs, inputs = packed.shape
-    if outputs % _WIDTH or inputs % 2 or outputs * inputs < _FEWEST_WEIGHTS:
+    if outputs % _WIDTH or inputs % 2:
         return False
     x = torch.arange(inputs)[None].sin().bfloat16()
     theirs = packed_linear(x, packed).float()

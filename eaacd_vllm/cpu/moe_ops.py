@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
 
-from eaacd_vllm.cpu.lone_rows import lone_rows, suits
 from eaacd_vllm.cpu.matmul import can_pack, experts_linear, pack, packed_linear
 from eaacd_vllm.cpu.registry import op
 
@@ -16,6 +15,7 @@ from eaacd_vllm.cpu.registry import op
 # It gets a stand-in, by whose storage we find them.
 _PACKED: WeakKeyDictionary[UntypedStorage, list[Tensor]] = WeakKeyDictionary()
 _READABLE: WeakSet[UntypedStorage] = WeakSet()  # those of them that `lone_rows` can read
+_FEWEST_WEIGHTS = 2**18  # a smaller expert would not repay the seconds that Numba compiles for
 
 
 @op("out")
@@ -24,7 +24,7 @@ def prepack_moe_weight(weight: Tensor, out: Tensor, isa: str) -> None:
         # One NaN in the weight's shape takes no memory, and cannot be read by mistake.
         out.set_(weight.new_full((1,), math.nan).untyped_storage(), 0, weight.shape, (0, 0, 0))
         _PACKED[out.untyped_storage()] = packed = [pack(expert) for expert in weight]
-        if suits(packed[0]):
+        if _suits_lone_rows(packed[0]):
             _READABLE.add(out.untyped_storage())
     else:
         out.copy_(weight)
@@ -86,7 +86,17 @@ def _project(
     return y if bias is None else y + bias[used].repeat_interleave(torch.tensor(counts), dim=0)
 
 
+def _suits_lone_rows(packed: Tensor) -> bool:
+    if packed.numel() < _FEWEST_WEIGHTS:
+        return False
+    from eaacd_vllm.cpu.lone_rows import suits  # Numba is slow to import
+
+    return suits(packed)
+
+
 def _project_lone(weight: Tensor, bias: Tensor | None, used: list[int], x: Tensor) -> Tensor:
+    from eaacd_vllm.cpu.lone_rows import lone_rows
+
     packed = _PACKED[weight.untyped_storage()]
     y = lone_rows(x, [packed[expert] for expert in used])
     return y if bias is None else y + bias[used]

@@ -77,3 +77,14 @@ def test_on_a_cpu_without_bfloat16_instructions():
     env = environment({"ONEDNN_MAX_CPU_ISA": "AVX2"})
     run = subprocess.run(command, env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-6000:]
+
+
+def test_small_experts_do_not_pay_for_importing_numba():
+    program = """
+import sys, torch
+from eaacd_vllm.cpu import moe_ops
+weight = torch.ones(2, 64, 64, dtype=torch.bfloat16)
+moe_ops.prepack_moe_weight(weight, torch.empty_like(weight), "vec")
+print("numba" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
