@@ -41,3 +41,22 @@ def test_an_unmarked_pick_could_be_either():
     assert complete.high > 0.05
     marks[bands[-1].picks] = np.nan
     assert survey.rate(bands, marks) is None
+
+
+@pytest.mark.parametrize("made_up", [0, 1, 3, 10])
+def test_a_share_that_is_at_its_limit_is_not_rounded_past_it(made_up):
+    """`--max-made-up` and `--max-false-alarms` compare these values with a limit such as 10%."""
+    random = np.random.default_rng(3)
+    for replies in range(100, 400):
+        bands, marks = survey.pick(*random.random((2, replies)), 50), np.full(replies, np.nan)
+        for band in bands:
+            marks[band.picks] = np.arange(10) < made_up
+        assert survey.rate(bands, marks).value == made_up / 10
+        assert survey.share_among(bands, marks == 1, ~np.isnan(marks)).value == made_up / 10
+
+
+def test_a_pick_counts_for_its_part_of_its_band():
+    bands = [survey.Band(10, np.array([0, 1])), survey.Band(90, np.array([2, 3, 4]))]
+    hits, among = np.array([[1, 1, 1, 0, 0], [1, 0, 1, 1, 0]], bool)
+    assert survey.share_among(bands, hits, among) == stats.wilson(35 / 65, 65**2 / 1825)
+    assert survey.share_among(bands, hits, np.zeros(5, bool)) is None

@@ -87,12 +87,12 @@ class Surveyed:
         self.scores = np.array([each.score for each in judged])
         self.sentence_scores = np.array([s["unsupported"] for j in judged for s in j.sentences])
         self.bands = survey.pick(self.scores, _lots(judged, seed), count)
-        self.weights = survey.weights(self.bands, len(judged))
+        weights = survey.weights(self.bands, len(judged))
         given = [marks.get(each.logged.key) for each in judged]
         self.made_up = np.array([np.nan if m is None else m != "right" for m in given], float)
         names = {None: None, "right": "supported"}
         self.rows = [
-            Row(judged[at], self.weights[at], names.get(given[at], "made up"))
+            Row(judged[at], weights[at], names.get(given[at], "made up"))
             for at in np.argsort(-self.scores, kind="stable")
         ]
 
@@ -103,8 +103,8 @@ class Surveyed:
             replies_flagged=flagged.mean(),
             sentences_flagged=(self.sentence_scores >= threshold).sum()
             / max(1, len(self.sentence_scores)),
-            caught=survey.weighted_share(flagged, self.weights * (self.made_up == 1)),
-            false_alarms=survey.weighted_share(flagged, self.weights * (self.made_up == 0)),
+            caught=survey.share_among(self.bands, flagged, self.made_up == 1),
+            false_alarms=survey.share_among(self.bands, flagged, self.made_up == 0),
         )
 
     def candidates(self) -> set[float]:

@@ -3,9 +3,12 @@
 The replies are ranked by score and cut into bands, and each band gives an equal number of random
 picks. The worst bands are the smallest, since their replies are the least predictable. A pick
 stands for all of its band, so a poor score only widens the interval, and cannot bias the rate.
+
+Shares are summed as fractions, since rounding could push one that is just at a limit past it.
 """
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -56,9 +59,14 @@ def rate(bands: Sequence[Band], made_up: NDArray) -> Estimate | None:
     marks = [made_up[band.picks] for band in bands]
     if any(np.isnan(each).all() for each in marks):
         return None
-    shares = np.array([band.size for band in bands]) / sum(band.size for band in bands)
+    replies = sum(band.size for band in bands)
+    shares = np.array([band.size for band in bands]) / replies
     low, high = (_complete(shares, [np.nan_to_num(x, nan=fill) for x in marks]) for fill in (0, 1))
-    return Estimate(float(shares @ [np.nanmean(each) for each in marks]), low.low, high.high)
+    found = sum(
+        band.size * Fraction(int(np.nansum(each)), int(np.isfinite(each).sum()))
+        for band, each in zip(bands, marks, strict=True)
+    )
+    return Estimate(float(found / replies), low.low, high.high)
 
 
 def _complete(shares: NDArray, marks: Sequence[NDArray]) -> Estimate:
@@ -72,9 +80,12 @@ def _complete(shares: NDArray, marks: Sequence[NDArray]) -> Estimate:
     return stats.wilson(value, value * (1 - value) / variance)
 
 
-def weighted_share(hits: NDArray, weight: NDArray) -> Estimate | None:
-    """Among some marked picks, with Kish's effective number of them."""
-    if not weight.any():
+def share_among(bands: Sequence[Band], hits: NDArray, among: NDArray) -> Estimate | None:
+    """Of the replies that `among` selects, the share that `hits` does too, going by the picks.
+    The interval is for Kish's effective number of picks. None if `among` has no pick."""
+    weight = {at: Fraction(size, len(picks)) for size, picks in bands for at in picks if among[at]}
+    if not weight:
         return None
-    share = float(hits @ weight / weight.sum())
-    return stats.wilson(min(share, 1.0), weight.sum() ** 2 / (weight**2).sum())
+    total, found = sum(weight.values()), sum(weight[at] for at in weight if hits[at])
+    effective = total**2 / sum(each**2 for each in weight.values())
+    return stats.wilson(float(found / total), float(effective))
