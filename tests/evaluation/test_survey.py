@@ -1,9 +1,12 @@
-"""The audit's picks and intervals."""
+"""The audit's picks, intervals and thresholds."""
 
 import numpy as np
 import pytest
 
 from eaacd_vllm.evaluation.audit import survey
+from eaacd_vllm.evaluation.audit.judging import Judged
+from eaacd_vllm.evaluation.audit.logs import Logged
+from eaacd_vllm.evaluation.audit.results import Surveyed
 from eaacd_vllm.evaluation.report import stats
 
 
@@ -60,3 +63,16 @@ def test_a_pick_counts_for_its_part_of_its_band():
     hits, among = np.array([[1, 1, 1, 0, 0], [1, 0, 1, 1, 0]], bool)
     assert survey.share_among(bands, hits, among) == stats.wilson(35 / 65, 65**2 / 1825)
     assert survey.share_among(bands, hits, np.zeros(5, bool)) is None
+
+
+@pytest.mark.parametrize("high", [0.9878, 0.9999])
+def test_a_threshold_is_not_rounded_past_the_scores_that_it_should_flag(high):
+    """A quarter of the replies are made up and share one high score. The others share a low one."""
+    judged = [
+        Judged(Logged(str(n), "", str(n)), [{"unsupported": high if n < 50 else 0.03}])
+        for n in range(200)
+    ]
+    marks = {str(n): "made up" if n < 50 else "right" for n in range(200)}
+    surveyed = Surveyed(judged, marks, count=50, seed=0)
+    chosen = surveyed.at(surveyed.lowest_within(0.1))
+    assert (chosen.caught.value, chosen.false_alarms.value) == (1, 0)

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Sequence
+from decimal import ROUND_FLOOR, Context
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from eaacd_vllm.evaluation.data.marks import Marks
 from eaacd_vllm.evaluation.report.stats import Estimate
 
 _SHARES_FLAGGED = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7)  # thresholds to show
+# Rounded up, a threshold would miss all the replies that share the score it came from.
+_THREE_DIGITS_DOWN = Context(prec=3, rounding=ROUND_FLOOR)
 
 
 class Row(NamedTuple):
@@ -109,7 +112,7 @@ class Surveyed:
 
     def candidates(self) -> set[float]:
         levels = np.quantile(self.scores, 1 - np.array(_SHARES_FLAGGED))
-        return {float(f"{level:.3g}") for level in levels} - {0.0}
+        return {float(_THREE_DIGITS_DOWN.create_decimal(str(level))) for level in levels} - {0.0}
 
     def lowest_within(self, false_alarms: float) -> float | None:
         """The threshold that catches most while it flags no more of the sound replies than this."""
