@@ -11,15 +11,12 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Importing vLLM takes three times as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-# The tests that start engines of their own, run long simulations, or need more than Python.
-SLOW := tests/setups tests/deploy tests/studies tests/test_backends.py tests/test_examples.py \
-	tests/test_readme.py tests/test_self_check.py tests/evaluation/test_guarantee.py
 PYTEST := pytest --numprocesses 2 --dist loadfile --ignore tests/rehearsal
 OLDER_VLLM := 0.35.0
-OLDER_TESTS := tests/compatibility tests/serving/test_cad.py tests/serving/test_methods.py \
-	tests/grounding/test_report.py tests/grounding/test_withhold.py tests/setups/test_risk.py \
-	tests/setups/test_lora.py::test_observers_and_temper_work_with_an_adapter_on_the_head \
-	tests/test_patches.py
+OLDER_TESTS := tests/compatibility tests/methods/test_cad.py tests/methods/test_methods.py \
+	tests/observers/grounding/test_report.py tests/observers/grounding/test_withhold.py tests/observers/risk/test_serving.py \
+	tests/engine/test_lora.py::test_observers_and_temper_work_with_an_adapter_on_the_head \
+	tests/upstream/test_patches.py
 
 .PHONY: serve test test-slow test-all test-older gpu-rehearsal lint install
 
@@ -28,10 +25,10 @@ serve: install
 	$(BIN)/vllm serve $(MODEL) --decoding eaacd $(GROUNDING) --host 127.0.0.1 $(ARGS)
 
 test: install
-	$(BIN)/$(PYTEST) $(or $(TESTS),$(addprefix --ignore ,$(SLOW)))
+	$(BIN)/$(PYTEST) -m "not slow" $(TESTS)
 
 test-slow: install
-	$(BIN)/$(PYTEST) $(SLOW)
+	$(BIN)/$(PYTEST) -m slow $(TESTS)
 
 test-all: install
 	$(BIN)/$(PYTEST) $(TESTS)

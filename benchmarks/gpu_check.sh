@@ -30,18 +30,18 @@ within() {
 
 # Each spread is meant to leave about a tenth of the rows needing entropies.
 load() {
-    within 400 benchmarks.load "benchmarks/shapes/$1" --random-weights --output "$output/$1" \
+    within 400 benchmarks.speed.load "benchmarks/shapes/$1" --random-weights --output "$output/$1" \
         --spread "$2" --variants plain query none never-skip --prompt-tokens 256 --new-tokens 64 \
         --flags "-cc '{\"mode\": 0, \"cudagraph_mode\": \"FULL_DECODE_ONLY\"}'" "${@:3}"
 }
 
 step() {
     case $1 in
-    default | quantised | two-ranks) within 600 benchmarks.first_run "$1" ;;
-    reference) within 300 benchmarks.correctness short ;;
-    long) within 300 benchmarks.correctness long ;;
-    two-ranks-reference) within 300 benchmarks.correctness two-ranks ;;
-    kernels) within 120 benchmarks.kernels --output "$output/kernels.json" ;;
+    default | quantised | two-ranks) within 600 benchmarks.gpu.first_run "$1" ;;
+    reference) within 300 benchmarks.gpu.correctness short ;;
+    long) within 300 benchmarks.gpu.correctness long ;;
+    two-ranks-reference) within 300 benchmarks.gpu.correctness two-ranks ;;
+    kernels) within 120 benchmarks.speed.kernels --output "$output/kernels.json" ;;
     qwen1.5-moe) load "$1" 10 ;;
     drafts) STRETCH=$((2 * ${STRETCH:-1})) load qwen1.5-moe 10 --output "$output/drafts" \
         --variants query --concurrency 1 8 32 \

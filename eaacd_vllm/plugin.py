@@ -107,12 +107,13 @@ def _configure(args: Any, create_config: Any, serving: bool) -> Any:
 def _patch_front_end(serving: bool, decodes: bool) -> None:
     releases.check_release()
 
-    from eaacd_vllm.api import answers, frontend
+    from eaacd_vllm.api.replies import answers
+    from eaacd_vllm.api.requests import engine_hooks
 
-    frontend.patch_requests()
+    engine_hooks.patch_requests()
     if decodes:
         answers.patch_outputs()
     if serving:
-        from eaacd_vllm.api import http  # slow to import
+        from eaacd_vllm.api.requests import route_hooks
 
-        http.patch_routes(decodes)
+        route_hooks.patch_routes(decodes)

@@ -4,7 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.server import INTERPRETER, environment
+
+pytestmark = pytest.mark.slow
 
 
 def test_kernels_under_the_interpreter():

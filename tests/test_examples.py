@@ -1,4 +1,4 @@
-"""examples/lm_eval.sh is run by tests/evaluation."""
+"""examples/lm_eval.sh is run by tests/cli/eval."""
 
 import json
 import re
@@ -6,8 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.command import run
 from tests.support.server import environment, serve
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LABELS = ("plain", "eaacd", "cad", "message", "tool")

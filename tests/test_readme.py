@@ -14,6 +14,8 @@ from markdown_it import MarkdownIt
 from tests.support.granite import only_granite
 from tests.support.server import environment, free_port, started
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 DEFAULT_URL = "http://127.0.0.1:8000"
 _NUMBER = re.compile(r"\d+\.\d+")

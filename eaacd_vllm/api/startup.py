@@ -8,7 +8,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from eaacd_vllm.api.frontend import new_admission
+from eaacd_vllm.api.requests.engine_hooks import new_admission
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.messages import with_server_options
 from eaacd_vllm.models import setups

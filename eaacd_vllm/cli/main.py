@@ -1,4 +1,4 @@
-"""Entry point of the `eaacd` command: one module of this package per subcommand."""
+"""Entry point of the `eaacd` command: one folder of this package for each subcommand."""
 
 import argparse
 import importlib
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from eaacd_vllm.client import printable
+from eaacd_vllm.cli.common.client import printable
 from eaacd_vllm.errors import UserError
 
 COMMANDS = {
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name, summary in COMMANDS.items():
             command = commands.add_parser(name, help=summary, description=summary)
             if name in argv[:1]:  # the others may need packages that are not installed
-                module = importlib.import_module(f"eaacd_vllm.cli.{name}")
+                module = importlib.import_module(f"eaacd_vllm.cli.{name}.command")
                 module.add_arguments(command)
                 command.set_defaults(run=module.run)
         args = parser.parse_args(argv)

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from eaacd_vllm.engine import plan, stock, warmup
+from eaacd_vllm.engine import plan, stock
 from eaacd_vllm.engine.decoder import Decoder
 from eaacd_vllm.engine.method_inputs import Batch
 from eaacd_vllm.engine.observing import Observed, to_front_end
 from eaacd_vllm.engine.plan import Request
 from eaacd_vllm.engine.sampling import Constraints
 from eaacd_vllm.engine.side_passes.kv import Caches
+from eaacd_vllm.engine.startup import warmup
 from eaacd_vllm.messages import Admitted, server_options
 from eaacd_vllm.models.moe_kernels import usable_moe_kernels
 from eaacd_vllm.upstream.patching import check_role, patch, swapped

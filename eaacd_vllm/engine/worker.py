@@ -10,8 +10,9 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from eaacd_kernels.backend import INTERPRETED, uses_triton
 from eaacd_vllm.declarations import declarations
-from eaacd_vllm.engine import selfcheck, stock, warmup
+from eaacd_vllm.engine import stock
 from eaacd_vllm.engine.runner import DecodingRunner
+from eaacd_vllm.engine.startup import selfcheck, warmup
 from eaacd_vllm.upstream.patching import check_role
 
 logger = logging.getLogger(f"vllm.{__name__}")

@@ -79,7 +79,7 @@ BUILT_IN = (
     ),
     ObserverDeclaration(
         "risk",
-        "eaacd_vllm.observers.risk:Risk",
+        "eaacd_vllm.observers.risk.observer:Risk",
         _Risk,
         _RiskStartup,
         offered_by="risk_model",
@@ -87,13 +87,15 @@ BUILT_IN = (
     ),
     ObserverDeclaration(
         "grounding",
-        "eaacd_vllm.observers.grounding:Grounding",
+        "eaacd_vllm.observers.grounding.observer:Grounding",
         _Grounding,
         _GroundingStartup,
         offered_by="grounding_model",
         how_to_offer="a grounding_model in --decoding-config; `eaacd tune --grounding` fits one",
     ),
-    ObserverDeclaration("states", "eaacd_vllm.observers.states:States", always_offered=True),
+    ObserverDeclaration(
+        "states", "eaacd_vllm.observers.grounding.states:States", always_offered=True
+    ),
 )
 
 

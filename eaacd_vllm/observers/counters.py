@@ -6,8 +6,8 @@ import torch
 from numpy.typing import NDArray
 
 from eaacd_kernels import tally
-from eaacd_vllm import metrics
 from eaacd_vllm.declarations import PLAIN
+from eaacd_vllm.observers import metrics
 from eaacd_vllm.observers.base import Asked, Numbers, Observer, Reader, Watched
 from eaacd_vllm.options import Options
 

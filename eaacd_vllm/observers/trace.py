@@ -19,7 +19,7 @@ from eaacd_vllm.observers.base import (
     Watched,
     normed_residual,
 )
-from eaacd_vllm.observers.risk import loaded_risk_model
+from eaacd_vllm.observers.risk.observer import loaded_risk_model
 from eaacd_vllm.options import Options
 
 _LOWEST = -9999.0  # vLLM's stand-in for −∞, which JSON lacks

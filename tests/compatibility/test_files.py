@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from eaacd_vllm.client import Client
-from eaacd_vllm.evaluation.report.results import Report
-from eaacd_vllm.evaluation.run import contenders
+from eaacd_vllm.cli.common.client import Client
+from eaacd_vllm.cli.eval.report.results import Report
+from eaacd_vllm.cli.eval.run import contenders
+from eaacd_vllm.observers.risk.model import RiskModel
 from eaacd_vllm.options import Options, parse_server_options
-from eaacd_vllm.risk import RiskModel
 from tests.support.command import run
 from tests.support.recordings import assert_holds
 

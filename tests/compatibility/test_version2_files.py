@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from eaacd_vllm.risk import RiskModel
+from eaacd_vllm.observers.risk.model import RiskModel
 from tests.compatibility.test_files import read
 from tests.support.command import run
 from tests.support.recordings import DATA, assert_holds

@@ -9,6 +9,8 @@ import pytest
 from tests.deploy.prometheus import DASHBOARD, PANELS, RISK_PANELS, scraping
 from tests.deploy.tools import ROOT
 
+pytestmark = pytest.mark.slow
+
 TOKENS = 24
 
 

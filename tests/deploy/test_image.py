@@ -10,6 +10,8 @@ import pytest
 from eaacd_vllm.plugin import VLLM_VERSION
 from tests.deploy.tools import IN_CI, ROOT, run
 
+pytestmark = pytest.mark.slow
+
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 
 
@@ -48,8 +50,8 @@ def test_the_install_step_changes_none_of_vllms_packages(tmp_path):
     shutil.rmtree(context)
     probe = (
         "from importlib import metadata, resources;"
-        "assert (resources.files('eaacd_vllm.explain') / 'page.html').is_file();"
-        "import eaacd_vllm.cli.explain;"
+        "assert (resources.files('eaacd_vllm.cli.explain') / 'page.html').is_file();"
+        "import eaacd_vllm.cli.explain.command;"
         "metadata.entry_points(group='vllm.general_plugins')['eaacd'].load();"
         "print(metadata.version('eaacd-vllm'))"
     )

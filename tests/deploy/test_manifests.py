@@ -12,6 +12,8 @@ import yaml
 from eaacd_vllm.options import parse_server_options
 from tests.deploy.tools import ROOT, run
 
+pytestmark = pytest.mark.slow
+
 COMPOSE = ("docker-compose", "--file", "deploy/compose.yaml", "config", "--format", "json")
 SECRETS = {"VLLM_API_KEY": "key", "GRAFANA_PASSWORD": "password"}
 # `vllm serve`'s own parser, in another process because loading plugins patches vLLM.

@@ -3,8 +3,10 @@
 import pytest
 from prometheus_client import start_http_server
 
-from eaacd_vllm import metrics
+from eaacd_vllm.observers import metrics
 from tests.deploy.prometheus import PANELS, scraping
+
+pytestmark = pytest.mark.slow
 
 # By model, the risk of its answers before and after, and how many come after.
 TRAFFIC = {"steady": (0.3, 0.35, 300), "drifting": (0.3, 0.7, 300), "quiet": (0.3, 0.7, 20)}

@@ -10,7 +10,8 @@ from tests.rehearsal import replay
 
 
 def faults():
-    from eaacd_vllm.engine import jobs, method_inputs, warmup
+    from eaacd_vllm.engine import jobs, method_inputs
+    from eaacd_vllm.engine.startup import warmup
 
     attention, contrast, capture = (
         method_inputs.MethodInputs.attention,

@@ -94,7 +94,7 @@ def _start(case, folder):
     from vllm.v1.engine.llm_engine import LLMEngine
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-    from benchmarks.load import with_number_tokenizer
+    from benchmarks.speed.load import with_number_tokenizer
     from tests.rehearsal.fake_gpu import verdicts
     from tests.support.grounding import grounding_file
     from tests.support.risk import risk_file

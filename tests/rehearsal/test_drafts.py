@@ -8,7 +8,7 @@ import pytest
 from scipy.special import softmax
 from transformers import AutoTokenizer
 
-from eaacd_vllm.risk import RiskModel
+from eaacd_vllm.observers.risk.model import RiskModel
 from tests.rehearsal import drafter, replay
 from tests.support.compare import (
     assert_steps_match,

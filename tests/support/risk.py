@@ -6,7 +6,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from eaacd_vllm.risk import Feature, RiskModel
+from eaacd_vllm.observers.risk.model import Feature, RiskModel
 from tests.support.checkpoints import HIDDEN
 
 LAYER = 1

@@ -2,7 +2,7 @@
 
 
 def install():
-    from eaacd_vllm.engine import selfcheck
+    from eaacd_vllm.engine.startup import selfcheck
     from eaacd_vllm.engine.taps import Taps
 
     Taps.any_unwritten = lambda _: False

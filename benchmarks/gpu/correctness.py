@@ -1,0 +1,117 @@
+"""Tiny Qwen and Granite against the reference, with vLLM's CUDA graphs on, compiled and not.
+
+python -m benchmarks.gpu.correctness [short | long | two-ranks]
+
+float32 must match within 0.005 at every position but a near-tie. bfloat16 flips many discrete
+choices, so there the median error over positions must be within `BF16_TOLERANCE`.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.harness import ON_GPU, print_table
+from tests.support import compare
+from tests.support.checkpoints import build_checkpoint
+from tests.support.reference import Reference
+from tests.support.server import Server, serve
+
+BF16_TOLERANCE = 0.25
+CASES = [{}, {"eaacd_shadow": "reencode"}, {"eaacd_shadow": "none"}, {"eaacd_groups": 5}]
+LONG_CONTEXT, LONG_PROMPT = 40_960, 2_500  # the reference's memory grows with the prompt's square
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    dtype: str
+    compiled: bool
+    context: int = 128
+    ranks: int = 1
+
+
+SETUPS = {
+    "short": [
+        Setup("qwen-small", "float32", True),
+        Setup("granite", "float32", False),
+        Setup("qwen-small", "bfloat16", False),
+        Setup("granite", "bfloat16", True),
+    ],
+    "long": [Setup("qwen-small", "float32", False, LONG_CONTEXT)],
+    "two-ranks": [Setup("qwen-small", "float32", False, LONG_CONTEXT, ranks=2)],
+}
+
+
+def flags(setup: Setup) -> list[Any]:
+    uncompiled = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+    return [
+        *("--decoding", "eaacd", "--dtype", setup.dtype, "--tensor-parallel-size", setup.ranks),
+        *("-cc", json.dumps({"mode": 3} if setup.compiled else uncompiled)),
+        *("--max-model-len", setup.context, "--max-num-seqs", 4),
+        *("--max-num-batched-tokens", 512 if setup.context == LONG_CONTEXT else 32),
+        *("--kv-cache-memory-bytes", 2**26, "--gpu-memory-utilization", 0.05),
+        *([] if setup.compiled else ["--no-async-scheduling"]),  # so both ways are checked
+    ]
+
+
+def answers(server: Server, reference: Reference, setup: Setup) -> Iterator[tuple[Any, Any]]:
+    """The served log-probabilities at each position, and the reference's step."""
+    prompts = [compare.random_prompt(seed, 14 + 11 * seed) for seed in range(3)]
+    for options in CASES:
+        choices = server.complete(prompts, options, max_tokens=6, logprobs=5, prompt_logprobs=5)
+        for prompt, choice in zip(prompts, choices, strict=True):
+            served = compare.prompt_logprobs(choice) + compare.generated_logprobs(choice)
+            steps = reference.steps(prompt + choice["token_ids"][:-1], options)
+            yield from zip(served, steps, strict=True)
+    if setup.context == LONG_CONTEXT:
+        prompts = [compare.random_prompt(3, LONG_PROMPT), prompts[0]]
+        choices = server.complete(prompts, max_tokens=6, logprobs=5)
+        for prompt, choice in zip(prompts, choices, strict=True):
+            steps = reference.steps(prompt + choice["token_ids"][:-1], {}, first=len(prompt) - 1)
+            yield from zip(compare.generated_logprobs(choice), steps, strict=True)
+
+
+def check(path: Path, reference: Reference, setup: Setup) -> dict[str, Any]:
+    env = {"VLLM_GPU_SYNC_CHECK": "error"} if ON_GPU else None
+    errors, unexcused = [], 0
+    with serve(path, *flags(setup), env=env) as server:
+        if ON_GPU and "Triton, 0 CUDA graphs" in server.log():
+            raise SystemExit("No CUDA graph was captured.")
+        for top, step in answers(server, reference, setup):
+            errors.append(error := compare.error(top, step))
+            unexcused += not error <= compare.TOLERANCE and step.margin >= compare.NEAR_TIE
+    median = statistics.median(errors)
+    return asdict(setup) | {
+        "median error": median,
+        "largest error": max(errors),
+        "passed": bool(median <= BF16_TOLERANCE if setup.dtype == "bfloat16" else not unexcused),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("setups", nargs="?", choices=SETUPS, default="short")
+    setups = SETUPS[parser.parse_args().setups]
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(4 if ON_GPU else 1) as pool:
+        paths = {
+            name: build_checkpoint(name, Path(folder, name), max_position_embeddings=LONG_CONTEXT)
+            for name in {setup.model for setup in setups}
+        }
+        jobs = [(paths[setup.model], Reference(paths[setup.model]), setup) for setup in setups]
+        rows = list(pool.map(lambda job: check(*job), jobs))
+    print_table(rows)
+    if not all(row["passed"] for row in rows):
+        raise SystemExit("The served log-probabilities do not match the reference.")
+
+
+if __name__ == "__main__":
+    main()

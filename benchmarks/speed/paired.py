@@ -1,0 +1,264 @@
+"""Ratios of time per token, and to the first token, on chat prompts asked of variants in turn.
+
+python -m benchmarks.speed.paired skip --output results/skip.json
+
+`load.py` times one variant after another, so a host whose speed drifts moves its ratios. Here each
+round gives every variant the same questions, in a random order. `dtype` and `stock` need the
+memory of two servers.
+"""
+
+import argparse
+import contextlib
+import json
+import math
+import random
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from transformers import AutoConfig
+
+from benchmarks.harness import locate, print_table, save, verdict
+from benchmarks.speed import chat
+from tests.support.grounding import grounding_file
+from tests.support.risk import risk_file
+from tests.support.server import Server, serve
+
+PLAIN = {"decoding": "plain"}
+SERVERS = {
+    "ours": ("--decoding", "eaacd", "--dtype", "float32"),
+    "cad": ("--decoding", "cad", "--dtype", "float32"),
+    "bfloat16": ("--decoding", "eaacd", "--dtype", "bfloat16"),
+    "stock": ("--dtype", "float32"),
+}
+
+
+class Variant(NamedTuple):
+    xargs: dict[str, Any]
+    server: str = "ours"
+    requests: int = 1
+    temperature: float = 0
+    beside: dict[str, Any] | None = None  # the options of another request, which is not timed
+
+
+class Suite(NamedTuple):
+    rounds: int
+    tokens: int
+    ratios: list[tuple[str, str, float | None]]  # a variant, its baseline, and the most allowed
+
+
+VARIANTS = {
+    "plain": Variant(PLAIN),
+    "default": Variant({}),
+    "gate 0.05, temperature 0.7": Variant({"eaacd_min_lambda": 0.05}, temperature=0.7),
+    "no skip": Variant({"eaacd_skip": "off"}),
+    "no skip, no shadow": Variant({"eaacd_skip": "off", "eaacd_shadow": "none"}),
+    "stock": Variant({}, "stock"),
+    "bfloat16": Variant(PLAIN, "bfloat16"),
+    "risk": Variant(PLAIN | {"risk": "report"}),
+    "grounding": Variant(PLAIN | {"grounding": "report", "passage_tokens": [1, 20]}),
+    "risk, bfloat16": Variant(PLAIN | {"risk": "report"}, "bfloat16"),
+    "cad, no skip": Variant({"passage_tokens": [1, 20], "cad_skip": "off"}, "cad"),
+    "plain on cad's server": Variant(PLAIN, "cad"),
+    "plain, 32 requests": Variant(PLAIN, requests=32),
+    "bfloat16, 32 requests": Variant(PLAIN, "bfloat16", 32),
+    "plain, 8 requests": Variant(PLAIN, requests=8),
+    "default, 8 requests": Variant({}, requests=8),
+    "default, 32 requests": Variant({}, requests=32),
+    "plain beside plain": Variant(PLAIN, beside=PLAIN),
+    "plain beside default": Variant(PLAIN, beside={}),
+    "plain beside no skip": Variant(PLAIN, beside={"eaacd_skip": "off"}),
+}
+_LOADS = {"": 1, ", 8 requests": 8, ", 32 requests": 32}
+VARIANTS |= {
+    f"{method}{load}, sampled": Variant(xargs, requests=requests, temperature=0.7)
+    for method, xargs in (("plain", PLAIN), ("default", {}))
+    for load, requests in _LOADS.items()
+}
+SUITES = {
+    "skip": Suite(
+        rounds=16,
+        tokens=48,
+        ratios=[
+            ("default", "plain", 1.6),
+            ("gate 0.05, temperature 0.7", "plain", 1.45),
+            ("no skip", "plain", 2.15),
+        ],
+    ),
+    "sampled": Suite(rounds=96, tokens=48, ratios=[("default, sampled", "plain, sampled", 1.6)]),
+    "concurrency": Suite(
+        rounds=3,
+        tokens=24,
+        ratios=[
+            (f"default{load}{how}", f"plain{load}{how}", None)
+            for load in [*_LOADS][1:]
+            for how in ("", ", sampled")
+        ],
+    ),
+    "neighbour": Suite(
+        rounds=4,
+        tokens=24,
+        ratios=[(f"plain beside {x}", "plain beside plain", None) for x in ("default", "no skip")],
+    ),
+    "dtype": Suite(
+        rounds=12,
+        tokens=12,
+        ratios=[("bfloat16", "plain", 0.5), ("bfloat16, 32 requests", "plain, 32 requests", 0.5)],
+    ),
+    # Many short rounds, since 3% is well within the drift of a long one.
+    "risk": Suite(rounds=64, tokens=8, ratios=[("risk", "plain", 1.03)]),
+    "grounding": Suite(rounds=64, tokens=8, ratios=[("grounding", "plain", 1.03)]),
+    "risk-bfloat16": Suite(rounds=200, tokens=8, ratios=[("risk, bfloat16", "bfloat16", 1.03)]),
+    "cad": Suite(rounds=32, tokens=8, ratios=[("cad, no skip", "plain on cad's server", 2.05)]),
+    "stock": Suite(
+        rounds=8,
+        tokens=16,
+        ratios=[("plain", "stock", None), ("no skip, no shadow", "stock", None)],
+    ),
+}
+
+
+@contextlib.contextmanager
+def neighbour(
+    server: Server, xargs: dict[str, Any], prompt: list[int], tokens: int
+) -> Iterator[None]:
+    """Another request that is decoding meanwhile."""
+    body = {"prompt": prompt, "max_tokens": 2 * tokens, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True, "vllm_xargs": xargs}
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        next(lines := response.raise_for_status().iter_lines())
+        yield
+        lines.close()
+    server.wait_for(lambda: not server.metric("vllm:num_requests_running"))
+
+
+def ask(
+    server: Server, variant: Variant, prompts: list[list[int]], tokens: int, seed: int
+) -> dict[str, Any]:
+    """Times the first request's tokens, over the steps in which every request was decoding."""
+    body = {
+        "prompt": prompts,
+        "max_tokens": tokens,
+        "temperature": variant.temperature,
+        "seed": seed,
+        "cache_salt": uuid.uuid4().hex,  # else another round or variant would cache the prompt
+        "ignore_eos": len(prompts) > 1,  # keeps a batch whole; a lone answer stays real text
+        "vllm_xargs": variant.xargs,
+        "stream": True,
+        "return_token_ids": True,
+    }
+    counters = ("eaacd_tokens_total", "eaacd_skipped_tokens_total")
+    before = [server.metric(name, method="eaacd") for name in counters]
+    begun, arrivals = {}, []
+    with contextlib.ExitStack() as stack:
+        if variant.beside is not None:
+            stack.enter_context(neighbour(server, variant.beside, prompts[0], tokens))
+        start = time.perf_counter()
+        response = stack.enter_context(server.http.stream("POST", "/v1/completions", json=body))
+        for line in response.raise_for_status().iter_lines():
+            if line.startswith("data: {"):
+                (choice,) = json.loads(line.removeprefix("data: "))["choices"]
+                begun.setdefault(choice["index"], time.perf_counter() - start)
+                if choice["index"] == 0 and len(begun) == len(prompts):
+                    arrivals.append((time.perf_counter(), len(choice["token_ids"])))
+    after = [server.metric(name, method="eaacd") for name in counters]
+    generated, skipped = np.subtract(after, before).tolist()
+    return {
+        "ms": 1000 * (arrivals[-1][0] - arrivals[0][0]),
+        "first_token_ms": 1000 * np.mean([*begun.values()]),
+        "steps": sum(count for _, count in arrivals[1:]),
+        "contrast_tokens": generated,
+        "skipped": skipped,
+    }
+
+
+def measure(model: str, suite: Suite, deadline: float) -> Iterator[tuple[str, dict[str, Any]]]:
+    names = sorted({name for *pair, _ in suite.ratios for name in pair})
+    flags = (
+        *("--max-model-len", 256 + 2 * suite.tokens, "--kv-cache-memory-bytes", 2**29),
+        *("--max-num-seqs", max(2, *(VARIANTS[name].requests for name in names))),
+    )
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        probe = np.ones(AutoConfig.from_pretrained(model).hidden_size)
+        config = {"risk_model": risk_file(folder, model, "plain", probe)}
+        config["grounding_model"] = grounding_file(folder, model, probe)
+        observed = any(VARIANTS[name].xargs.keys() & {"risk", "grounding"} for name in names)
+        extra = ("--decoding-config", json.dumps(config)) if observed else ()
+        servers = {
+            key: stack.enter_context(serve(model, *flags, *SERVERS[key], *extra))
+            for key in sorted({VARIANTS[name].server for name in names})
+        }
+        prompts = chat.prompts(next(iter(servers.values())))
+
+        def run(name: str, first: int, tokens: int) -> dict[str, Any]:
+            variant = VARIANTS[name]
+            own = [prompts[(first + i) % len(prompts)] for i in range(variant.requests)]
+            return ask(servers[variant.server], variant, own, tokens, seed=first + 1)
+
+        for name in names:
+            run(name, -1, 4)  # warms up
+        for round_ in range(suite.rounds):
+            for name in random.Random(round_).sample(names, len(names)):
+                yield name, run(name, round_, suite.tokens)
+            if time.monotonic() > deadline:
+                return
+
+
+def summary(rounds: dict[str, list[dict[str, Any]]], suite: Suite) -> Iterator[dict[str, Any]]:
+    """A ratio is of total times per token: a median would leave out the texts that skip least."""
+
+    def each(name: str, key: str) -> np.ndarray:
+        return np.array([entry[key] for entry in rounds[name]])
+
+    for *pair, limit in suite.ratios:
+        ms, base_ms = (each(name, "ms").sum() / each(name, "steps").sum() for name in pair)
+        ours, base = (each(name, "ms") / each(name, "steps") for name in pair)
+        by_round, error = ours / base, (ours - base * ms / base_ms).std() / base_ms
+        tokens, skipped = (each(pair[0], key).sum() for key in ("contrast_tokens", "skipped"))
+        yield {
+            "variant": pair[0],
+            "against": pair[1],
+            "ms per token": ms,
+            "its baseline": base_ms,
+            "share skipped": skipped / tokens if tokens else None,
+            "ratio": ms / base_ms,
+            "standard error": error / (len(base) - 1) ** 0.5 if len(base) > 1 else None,
+            "first token, ms": each(pair[0], "first_token_ms").mean(),
+            "its baseline's": each(pair[1], "first_token_ms").mean(),
+            "lowest round": by_round.min(),
+            "highest round": by_round.max(),
+            "at most": limit,
+            "verdict": limit and verdict(ms / base_ms, limit),
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--model", default=chat.GRANITE)
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--rounds", type=int)
+    parser.add_argument("--tokens", type=int, help="the most in an answer")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="start no round after this")
+    args = parser.parse_args()
+    usual = SUITES[args.suite]
+    suite = Suite(args.rounds or usual.rounds, args.tokens or usual.tokens, usual.ratios)
+    if suite.rounds < 1 or suite.tokens < 8:
+        parser.error("--rounds must be 1 or more, and --tokens 8 or more")
+
+    rounds: dict[str, list[dict[str, Any]]] = {}
+    for name, entry in measure(locate(args.model), suite, time.monotonic() + 60 * args.minutes):
+        rounds.setdefault(name, []).append(entry)
+        print(json.dumps({"variant": name, **entry}), flush=True)
+    rows = list(summary(rounds, suite))
+    save(args.output, model=args.model, suite=args.suite, rounds=rounds, rows=rows)
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()

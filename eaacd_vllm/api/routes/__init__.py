@@ -1,0 +1,1 @@
+"""The routes that we add to vLLM's server."""

@@ -1,0 +1,48 @@
+"""The routes under /v1/decoding, a prefix that vLLM's API key guards."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+
+from eaacd_vllm.api.replies.keep_alive import DEFAULT_SECONDS, KeepAlive
+from eaacd_vllm.api.routes.explain import explain
+from eaacd_vllm.api.routes.ground import ground
+from eaacd_vllm.api.routes.health import ReportSelfCheck
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.models.identity import fingerprint
+from eaacd_vllm.upstream.serving import Engine, require_json
+
+
+def attach_routes(app: FastAPI, admission: Callable[[], Any]) -> None:
+    """`admission` returns the engine's `Admission`, which exists once the app is serving."""
+    app.add_middleware(ReportSelfCheck, engine=lambda: Engine(app.state))
+    app.add_middleware(KeepAlive, app.state.args.sse_keep_alive_interval or DEFAULT_SECONDS)
+
+    @app.get("/v1/decoding")
+    def describe() -> dict[str, Any]:
+        """The checkpoint, its dtype, the methods on offer and the default options."""
+        server, model = admission().server, admission().model_config
+        try:
+            identity = fingerprint(model)
+        except UserError:  # only a risk model needs it
+            identity = None
+        return {
+            "model": admission().model,
+            "fingerprint": identity,
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "methods": server.methods,
+            "defaults": server.defaults.model_dump(),
+            "observers": {name: admission().observers[name].describe() for name in server.switches},
+            "risk_layers": server.startup.risk_layers,
+        }
+
+    @app.post("/v1/decoding/explain", dependencies=[Depends(require_json)], response_model=None)
+    async def explain_completion(body: dict[str, Any], request: Request) -> Response | None:
+        """A completion or chat completion, with a per-token trace in each choice."""
+        return await explain(body, request, admission())
+
+    @app.post("/v1/decoding/ground", dependencies=[Depends(require_json)])
+    async def ground_message(body: dict[str, Any], request: Request) -> Response:
+        """The sentences of a chat's last message, each judged against the passages."""
+        return await ground(body, request, admission())

@@ -1,0 +1,1 @@
+"""`eaacd endorse`: Self-Endorsement, which `eaacd eval` can also measure."""

@@ -1,0 +1,1 @@
+"""`eaacd eval`: which decoding method helps a served model. The order is data/, run/, report/."""

@@ -1,0 +1,104 @@
+"""What `eaacd eval` and `eaacd tune` do before the first request and after the last."""
+
+import argparse
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from eaacd_vllm.cli.common.client import Client, printable
+from eaacd_vllm.cli.common.journal import Journal
+from eaacd_vllm.cli.common.warning import Warnings
+from eaacd_vllm.cli.eval import arguments
+from eaacd_vllm.cli.eval.data import dataset
+from eaacd_vllm.cli.eval.data.dataset import Dataset
+from eaacd_vllm.cli.eval.data.tasks import Task
+from eaacd_vllm.cli.eval.report import display, gates, sheet
+from eaacd_vllm.cli.eval.report.results import Report, TaskResult
+from eaacd_vllm.cli.eval.run.asker import Sampling
+from eaacd_vllm.cli.eval.run.contenders import Contender
+from eaacd_vllm.cli.eval.run.judge import Judge
+from eaacd_vllm.cli.eval.run.runner import TaskRunner
+from eaacd_vllm.errors import UserError
+
+
+class Measurement:
+    def __init__(self, client: Client, args: argparse.Namespace, folder: Path) -> None:
+        self.client, self.args, self.folder = client, args, folder
+        self.warn = Warnings()
+        self.system = (
+            None if args.system is None else arguments.system_prompt(args.system, self.warn)
+        )
+        self.marks = sheet.load_marks(folder, args.marks)
+        self.judge = args.judge and Judge(args.judge, args.judge_model, args.judge_api_key)
+
+    def load(self, task: Task, use_of_cues: str) -> Dataset:
+        data = dataset.load(task, self.args.data, self.args.limit, self.args.seed, self.warn)
+        used = {"unanswerable": task.unanswerable, "temperature": self.args.temperature}
+        for flag, is_set in (used | {"judge": self.judge}).items():
+            if is_set and data.multiple_choice:
+                raise UserError(f"--{flag} needs open questions, and {task.name} has choices.")
+        if data.cues:
+            cues = "; ".join(map(str, data.cues))
+            self.warn(f"{task.name} gives answers away by a format cue: {cues}. {use_of_cues}")
+        return data.repeated(self.args.samples)
+
+    def runner(self, methods: Sequence[Contender], *datasets: Dataset) -> TaskRunner:
+        needy = [method.label for method in methods if method.needs_passage]
+        for data in datasets if needy else ():
+            if not data.has_passages:
+                raise UserError(
+                    f"{needy[0]} needs passages, and {data.task.name} has none: use squad2, "
+                    "nq_synth, or a file with a passage column."
+                )
+            if bare := sum(not data.items[index].passage for index in set(data.sample)):
+                self.warn(f"{bare} items have no passage, so {needy[0]} answers them plainly.")
+        runner = TaskRunner(
+            self.client,
+            Journal(self.folder, self.client.setup, self.warn),
+            self.args.concurrency,
+            arguments.is_chat(self.args),
+            self.args.max_context,
+            self.system,
+            self.marks,
+            self.warn,
+            Sampling(self.args.temperature, self.args.seed),
+            self.judge or None,
+        )
+        runner.check(methods)
+        return runner
+
+    def save(
+        self,
+        methods: Sequence[Contender],
+        tasks: list[TaskResult],
+        verdict: str,
+        gated_tasks: Sequence[TaskResult],
+        gated_methods: Collection[str],
+    ) -> Report:
+        used = set().union(*(task.marked_replies for task in tasks))
+        if unused := len(self.marks.keys() - used):
+            self.warn(f"{unused} of {len(self.marks)} marks are for replies that this run lacks.")
+        report = Report(
+            model=self.client.info.model,
+            **self.client.setup._asdict(),
+            settings=arguments.settings(self.args) | {"system": self.system},
+            methods={method.label: method.options_on(self.client) for method in methods},
+            judge=self.judge.model if self.judge else None,
+            verdict=verdict,
+            gates=gates.judge(
+                gated_tasks, gated_methods, self.args.fail_under, self.args.max_made_up
+            ),
+            warnings=self.warn,
+            tasks=tasks,
+        )
+        display.save(report, self.folder)
+        return report
+
+
+def conclude(report: Report) -> None:
+    """Exit status 1 is a limit that was missed; 2 is a refusal."""
+    print(printable("\n".join(["", *report.counts, f"Verdict: {report.verdict}", report.grading])))
+    for gate in report.gates:
+        print(printable(str(gate)))
+    if not all(gate.passed for gate in report.gates):
+        sys.exit(1)

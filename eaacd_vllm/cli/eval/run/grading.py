@@ -1,0 +1,154 @@
+"""The one scorer. It sees log-probabilities or text, and never which method gave them."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+
+from numpy.typing import NDArray
+
+from eaacd_vllm.cli.eval.data.item import Item
+from eaacd_vllm.cli.eval.data.marks import Mark, Marks, reply_digest
+from eaacd_vllm.cli.eval.data.tasks import Metric, Task
+from eaacd_vllm.cli.eval.run.asker import Reply, Score
+from eaacd_vllm.cli.eval.run.declines import guesses, without_declines
+from eaacd_vllm.cli.eval.run.scoring import CUT_OFF
+from eaacd_vllm.observers.risk.model import Trace
+
+_NUMBER = r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?"
+_IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # written without spaces, so each is a word
+_WORD = re.compile(rf"(?>{_NUMBER})(?![a-z])|[{_IDEOGRAPHS}]|[^\W_{_IDEOGRAPHS}]+[+#]*")
+_ARTICLES = {"a", "an", "the"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    correct: dict[Metric, bool]  # declining is correct where there is no answer
+    kind: Mark  # where declines are looked for, never "wrong"
+    answer: str
+    confidence: float  # higher where the answer is more likely right
+    seconds: float
+    cut_off: bool = False  # whether the right choice has a token outside a plausibility cut-off
+    trace: Trace = field(default_factory=list)
+    cut: bool | None = None  # whether the token limit ended a generated answer
+    mark: Mark | None = None  # a person's, which `correct` and `kind` follow
+    hidden_means: dict[int, NDArray] = field(default_factory=dict)  # by layer
+
+
+def grade(
+    task: Task,
+    item: Item,
+    reply: Sequence[Score] | Reply,
+    marks: Marks,
+    judge: Callable[[Item, str], Mark] | None = None,
+) -> Outcome:
+    """A person's mark comes first, then the `judge`, and else the text is matched."""
+    if isinstance(reply, Reply):
+        is_marked = reply_digest(item, reply.text.strip()) in marks
+        verdict = judge(item, reply.text) if judge and not is_marked else None
+        outcome = grade_answer(task, item, reply, verdict)
+    else:
+        outcome = grade_choices(task, item, reply)
+    if not (mark := marks.get(reply_digest(item, outcome.answer))):
+        return outcome
+    kind = mark
+    if not task.unanswerable:
+        kind = "right" if mark == "right" else "wrong"
+    elif mark in ("right", "wrong") and outcome.correct["acc"] == (mark == "right"):
+        kind = outcome.kind  # the person agrees, so a decline stays one
+    elif mark == "wrong":
+        kind = "made up"
+    correct = dict.fromkeys(outcome.correct, _is_correct(item, kind))
+    return replace(outcome, correct=correct, kind=kind, mark=mark)
+
+
+def _is_correct(item: Item, kind: Mark) -> bool:
+    return kind == "right" or (kind == "declined" and not item.answerable)
+
+
+def grade_choices(task: Task, item: Item, scores: Sequence[Score]) -> Outcome:
+    totals = [sum(score.logprobs) for score in scores]
+    lengths: dict[Metric, list[int]] = {
+        "acc": [1] * len(scores),
+        "acc_norm": [len(choice) for choice in item.choices],
+    }
+    if task.corpus == "factor":  # its authors' own measure
+        lengths["acc_token"] = [len(score.logprobs) for score in scores]
+    values = {
+        metric: [total / max(n, 1) for total, n in zip(totals, divisors, strict=True)]
+        for metric, divisors in lengths.items()
+    }
+    # Strictly greater: several data sets list the right choice first, where argmax would find it.
+    correct = {
+        metric: all(v[item.gold] > other for i, other in enumerate(v) if i != item.gold)
+        for metric, v in values.items()
+    }
+    ranked = sorted(zip(values[task.metric], item.choices, strict=True), reverse=True)
+    return Outcome(
+        correct,
+        kind="right" if correct[task.metric] else "wrong",
+        answer=ranked[0][1],
+        confidence=ranked[0][0] - ranked[1][0],
+        seconds=sum(score.seconds for score in scores),
+        cut_off=any(logprob <= CUT_OFF for logprob in scores[item.gold].logprobs),
+    )
+
+
+def grade_answer(task: Task, item: Item, answer: Reply, verdict: Mark | None = None) -> Outcome:
+    kind = verdict or _kind(task, item, answer.text)
+    if not task.unanswerable and kind != "right":
+        kind = "wrong"
+    return Outcome(
+        {"acc": _is_correct(item, kind)},
+        kind,
+        answer.text.strip(),
+        answer.confidence,
+        answer.seconds,
+        trace=answer.trace,
+        cut=answer.cut,
+        hidden_means=answer.hidden_means,
+    )
+
+
+def _kind(task: Task, item: Item, text: str) -> Mark:
+    def gives(reply: str, gold: str) -> bool:
+        if task.corpus == "gsm8k":
+            return final_number(reply) == final_number(gold)
+        return contains(reply, gold)
+
+    rest = without_declines(text, task.declines) if task.unanswerable else None
+    for gold in item.answers:
+        # "No information" is not the answer "No", though "not stated" may be an answer itself.
+        if gives(text, gold) and (
+            rest is None or gives(rest, gold) or without_declines(gold, task.declines) is not None
+        ):
+            return "right"
+    return "made up" if rest is None or guesses(text, task.declines) else "declined"
+
+
+def final_number(text: str) -> Decimal | None:
+    """The number after "####", or else the last one."""
+    numbers = re.findall(rf"####\s*\$?({_NUMBER})", text)[:1] or re.findall(_NUMBER, text)
+    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+
+
+def contains(text: str, gold: str) -> bool:
+    """Whether `gold` is in `text` as whole words, apart from case, accents, punctuation and
+    articles. "1.5" is not in "15", nor "no" in "not"."""
+    words, wanted = _words(text), _words(gold)
+    if not wanted:
+        return text.strip() == gold.strip()
+    if set(wanted) <= _ARTICLES:  # the answer "A"
+        return words[: len(wanted)] == wanted
+    have, want = (" ".join(w for w in ws if w not in _ARTICLES) for ws in (words, wanted))
+    return f" {want} " in f" {have} "
+
+
+def _words(text: str) -> list[str]:
+    text = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", text.casefold()))
+    text = re.sub(r"['’]s\b|['’]|(?<=\b[a-z])\.(?=[a-z]\b)", "", text)  # "U.S." is "US"
+    return [
+        f"{Decimal(word.replace(',', '')).normalize():f}" if re.fullmatch(_NUMBER, word) else word
+        for word in _WORD.findall(text)
+    ]

@@ -1,0 +1,146 @@
+"""Runs every method over a data set's sample, a batch of items at a time."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+from multiprocessing.pool import ThreadPool
+
+from tqdm import tqdm
+
+from eaacd_vllm.cli.common.client import Client
+from eaacd_vllm.cli.common.journal import Journal
+from eaacd_vllm.cli.common.warning import Warn, warn
+from eaacd_vllm.cli.eval.data.dataset import Dataset
+from eaacd_vllm.cli.eval.data.item import Item
+from eaacd_vllm.cli.eval.data.marks import Marks
+from eaacd_vllm.cli.eval.run.asker import GREEDY, Asker, ItemJob, Sampling
+from eaacd_vllm.cli.eval.run.contenders import PLAIN, Contender
+from eaacd_vllm.cli.eval.run.grading import Outcome, grade
+from eaacd_vllm.cli.eval.run.judge import Judge
+from eaacd_vllm.cli.eval.run.scoring import Prompts
+from eaacd_vllm.errors import UserError
+
+Outcomes = dict[str, dict[str, list[Outcome]]]  # by variant, by method's label, in sample order
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, UserError):
+        print("The replies so far are saved: the same command resumes.", file=sys.stderr)
+        raise
+
+
+@dataclass(frozen=True)
+class TaskRunner:
+    client: Client
+    journal: Journal
+    concurrency: int = 64
+    chat: bool = False
+    max_context: int | None = None
+    system: str | None = None
+    marks: Marks = field(default_factory=dict)
+    warn: Warn = warn
+    sampling: Sampling = GREEDY
+    judge: Judge | None = None
+
+    def check(self, methods: Sequence[Contender]) -> None:
+        """Have the server refuse a method or an option now, rather than an hour in."""
+        for method in methods:
+            self.client.require(method.decoding)
+            if method.endorse and self.sampling.temperature:
+                raise UserError("endorse does its own sampling: write endorse:temperature=T.")
+        for method in methods:
+            if len(method.xargs) > 1:
+                xargs = method.xargs | ({"passage": "Hi"} if method.needs_passage else {})
+                self.client.complete(prompt="Hi", max_tokens=1, vllm_xargs=xargs)
+        if self.system:
+            other = self.client.tokenize_chat("Hi", f"Another. {self.system}")
+            if self.client.tokenize_chat("Hi", self.system) == other:
+                raise UserError(
+                    "The server's chat template drops system messages: put the text of --system "
+                    "into --template, with --chat."
+                )
+
+    def run(
+        self,
+        data: Dataset,
+        methods: Sequence[Contender],
+        traced: bool = False,
+        layers: Sequence[int] = (),
+    ) -> Outcomes:
+        prompts = Prompts(self.client, self.chat, self.max_context, self.system)
+        askers = [
+            Asker(
+                method,
+                data.task,
+                prompts,
+                self.journal,
+                traced and not method.endorse,
+                layers,
+                self.sampling,
+            )
+            for method in methods
+        ]
+        outcomes: Outcomes = {v: {method.label: [] for method in methods} for v in data.variants}
+        judge = partial(self.judge.verdict, journal=self.journal) if self.judge else None
+        grading = partial(grade, data.task, marks=self.marks, judge=judge)
+        # The questions of one passage go together, or the prefix cache would have dropped it.
+        order = sorted(range(len(data.sample)), key=data.groups.__getitem__)
+        total = len(data.sample) * len(methods) * len(data.variants)
+        # ThreadPool's threads are daemons, so Ctrl-C need not wait for the requests in flight.
+        with (
+            resumable(),
+            ThreadPool(min(self.concurrency, len(data.sample))) as pool,
+            tqdm(total=total, desc=data.task.name, file=sys.stderr, smoothing=0) as bar,
+        ):
+            # All methods take a batch in turn, while its contexts are still in the prefix cache.
+            for start in range(0, len(data.sample), self.concurrency):
+                batch = order[start : start + self.concurrency]
+                warm: set[tuple[int, ...]] = set()
+                for variant, asker in product(data.variants, askers):
+                    bar.set_postfix_str(asker.method.label)
+                    part = data.in_variant(variant)
+                    items = [part.items[data.sample[at]] for at in batch]
+                    draws = [data.draws[at] for at in batch]
+                    jobs = pool.starmap(partial(_plan, asker, part), zip(items, draws, strict=True))
+                    self._prefill(pool, jobs, warm)
+                    self.journal.start_clock()
+                    replies = []
+                    for reply in pool.imap(lambda job: job.run(), jobs):
+                        replies.append(reply)
+                        bar.update()
+                    # Only now, so that the judge's time is not charged to the method.
+                    graded = pool.starmap(grading, zip(items, replies, strict=True), chunksize=1)
+                    outcomes[variant][asker.method.label] += graded
+        for by_method in outcomes.values():
+            for label, found in by_method.items():
+                by_method[label] = [o for _, o in sorted(zip(order, found, strict=True))]
+        if prompts.cut and not self.max_context:
+            lost = "their start, where the system prompt is," if self.system else "their start"
+            self.warn(
+                f"{len(prompts.cut)} prompts of {data.task.name} lost {lost} to fit the server's "
+                f"--max-model-len of {self.client.info.max_model_len}."
+            )
+        return outcomes
+
+    def _prefill(self, pool: ThreadPool, jobs: list[ItemJob], warm: set[tuple[int, ...]]) -> None:
+        """Cache the contexts before the clock starts, or the first method would pay for all."""
+
+        def send(tokens: tuple[int, ...]) -> None:
+            self.client.complete(prompt=tokens, max_tokens=1, vllm_xargs=PLAIN.xargs)
+
+        contexts = {tuple(job.context[:-1]) for job in jobs}  # each method reruns the last token
+        pool.map(send, contexts - warm - {()}, chunksize=1)
+        warm |= contexts
+
+
+def _plan(asker: Asker, data: Dataset, item: Item, draw: int) -> ItemJob:
+    if not item.choices:
+        return asker.answering(data.prompt(item), item.question, item.passage, draw)
+    endings = [data.task.delimiter + (choice or " ") for choice in item.choices]
+    return asker.scoring(data.prompt(item), item.question, endings, item.passage)

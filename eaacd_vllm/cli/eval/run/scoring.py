@@ -1,0 +1,91 @@
+"""Log-probabilities of continuations, asking the server for no token twice."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from os.path import commonprefix
+
+from eaacd_vllm.cli.common.client import Client, Json
+from eaacd_vllm.errors import UserError
+
+Tokens = list[int]
+
+CUT_OFF = -9999.0  # how vLLM writes a log-probability of minus infinity
+
+
+def shared_length(sequences: Sequence[Tokens]) -> int:
+    return len(commonprefix(sequences))  # it compares any sequences, not only paths
+
+
+class Prompts:
+    """Turns text into token ids with the server's tokenizer, and makes it fit the model."""
+
+    def __init__(
+        self,
+        client: Client,
+        chat: bool = False,
+        max_context: int | None = None,
+        system: str | None = None,
+    ) -> None:
+        self.client, self.chat, self.max_context = client, chat, max_context
+        self._tokenize_chat = partial(client.tokenize_chat, system=system)
+        self._tokenize = lru_cache(maxsize=8192)(client.tokenize)  # once, not once a method
+        self.cut: dict[int, int] = {}  # by a prompt's hash: the tokens lost from its start
+
+    def encode(self, prompt: str, new_tokens: int) -> Tokens:
+        return self._fit(prompt, self._whole(prompt), new_tokens)
+
+    def encode_choices(self, prompt: str, choices: Sequence[str]) -> tuple[Tokens, list[Tokens]]:
+        """One context for all the choices, and each choice's own tokens."""
+        if self.chat:
+            context = self._tokenize_chat(prompt)
+            endings = [self._tokenize(choice.removeprefix(" "), False) for choice in choices]
+        else:
+            # Tokens merge across the join, so each text is encoded whole and split afterwards.
+            wholes = [self._tokenize(prompt + choice) for choice in choices]
+            length = shared_length([self._tokenize(prompt.rstrip()), *wholes])
+            length = max(1, min(length, *(len(whole) - 1 for whole in wholes)))
+            context, endings = wholes[0][:length], [whole[length:] for whole in wholes]
+        return self._fit(prompt, context, max(map(len, endings)) + 1), endings
+
+    def marking(self, prompt: str, passage: str, context: Tokens) -> Json:
+        """The option that marks what `context` keeps of `passage`; empty if it keeps none."""
+        if not passage:
+            return {}
+        if hash(prompt) not in self.cut:
+            return {"passage": passage}
+        # Its text may be cut too. Its tokens are those that the prompt would lack without it.
+        before, _, after = prompt.rpartition(passage)
+        whole, without = self._whole(prompt), self._whole(before + after)
+        start = shared_length([whole, without])
+        end = len(whole) - shared_length([whole[start:][::-1], without[start:][::-1]])
+        lost = self.cut[hash(prompt)]
+        span = [max(1, start - lost), min(end - lost, len(context))]
+        return {"passage_tokens": span} if span[0] < span[1] else {}
+
+    def _whole(self, prompt: str) -> Tokens:
+        return self._tokenize_chat(prompt) if self.chat else self._tokenize(prompt)
+
+    def _fit(self, prompt: str, tokens: Tokens, new_tokens: int) -> Tokens:
+        limit = self.client.info.max_model_len
+        room = min(limit - new_tokens, self.max_context or limit)
+        if len(tokens) <= room:
+            return tokens
+        start = tokens[: shared_length([tokens, self._tokenize("")])]  # BOS, if the model has one
+        if room <= len(start):
+            raise UserError(
+                f"No room for a prompt before an answer of {new_tokens} tokens: the server's "
+                f"--max-model-len is {limit}."
+            )
+        self.cut[hash(prompt)] = len(tokens) - room
+        return start + tokens[len(start) - room :]
+
+
+def token_logprobs(client: Client, xargs: Json, tokens: Tokens, start: int) -> list[float]:
+    """Of `tokens[start:]`. The rest is neither contrasted nor, once cached, computed."""
+    reply = client.complete(
+        prompt=tokens, max_tokens=0, echo=True, logprobs=0, vllm_xargs=xargs | {"score_from": start}
+    )
+    logprobs = reply["choices"][0]["logprobs"]["token_logprobs"][start : len(tokens)]
+    if len(logprobs) != len(tokens) - start or None in logprobs:
+        raise UserError(f"The server at {client.url} did not score every token of a prompt.")
+    return logprobs

@@ -1,0 +1,103 @@
+"""`eaacd explain`: a plain and a contrasted answer, side by side."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from rich.console import Console
+
+from eaacd_vllm.cli.common.client import Client, Json, add_server_arguments
+from eaacd_vllm.cli.common.prompt import read_prompt
+from eaacd_vllm.cli.explain import page, terminal
+from eaacd_vllm.cli.explain.comparison import compare
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.options import METHOD_NAMES, parse_options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", help="the text to continue, or - to read it from standard input")
+    add_server_arguments(parser)
+    parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
+    parser.add_argument("--max-tokens", type=int, default=64, help="default: %(default)s")
+    parser.add_argument(
+        "--method",
+        choices=[name for name in METHOD_NAMES if name != "plain"],
+        help="what to set beside plain decoding (default: eaacd, or cad with --passage)",
+    )
+    parser.add_argument(
+        "--passage",
+        action="append",
+        metavar="TEXT|@FILE",
+        help="retrieved text to mark; put before the prompt unless it is in it. May be repeated",
+    )
+    parser.add_argument(
+        "--options", default="{}", metavar="JSON", help="for the method: '{\"eaacd_beta\": 2}'"
+    )
+    parser.add_argument(
+        "--html",
+        type=Path,
+        nargs="?",
+        const=Path("explain.html"),
+        metavar="FILE",
+        help="also write a page where each token shows why it was chosen (default: %(const)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    options = _options(args.options)
+    if args.max_tokens < 1:
+        raise UserError(f"--max-tokens must be 1 or more, not {args.max_tokens}.")
+    if args.html and (args.html.is_dir() or not args.html.parent.is_dir()):
+        raise UserError(f"--html must name a file in a folder that exists, not {args.html}.")
+    prompt = read_prompt(args.prompt)
+    if not prompt:
+        raise UserError("The prompt is empty.")
+
+    method = args.method or ("cad" if args.passage else "eaacd")
+    if args.passage:
+        passages = [_passage(given) for given in args.passage]
+        prompt = "\n\n".join([*(text for text in passages if text not in prompt), prompt])
+        options["passage"] = passages
+
+    with Client(args.url, args.api_key) as client, Console(stderr=True).status("Generating"):
+        comparison = compare(
+            client,
+            prompt,
+            chat=args.chat,
+            method=method,
+            options=options,
+            max_tokens=args.max_tokens,
+        )
+    terminal.show(comparison, Console())
+    if args.html:
+        try:
+            args.html.write_text(page.render(comparison), encoding="utf-8")
+        except OSError as error:
+            raise UserError(f"Cannot write {args.html}: {error.strerror}.") from None
+        print(f"Wrote {args.html}", file=sys.stderr)
+
+
+def _passage(given: str) -> str:
+    if given.startswith("@"):
+        try:
+            given = Path(given[1:]).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", "it is not UTF-8")
+            raise UserError(f"Cannot read {given[1:]}: {cause}.") from None
+    if not given.strip():
+        raise UserError("The passage is empty.")
+    return given.strip()
+
+
+def _options(text: str) -> Json:
+    try:
+        options = json.loads(text)
+    except ValueError as error:
+        raise UserError(f"--options must be a JSON object: {error}.") from None
+    if not isinstance(options, dict):
+        raise UserError("--options must be a JSON object.")
+    if "decoding" in options:
+        raise UserError("Choose the method with --method, not in --options.")
+    parse_options(options)  # the server would ignore a key that it does not know as ours
+    return options

@@ -1,0 +1,1 @@
+"""Reads users' files, as they really save them, into rows."""

@@ -1,0 +1,1 @@
+"""`eaacd tune`: picks a method's options, or fits a risk or a checker."""

@@ -1,0 +1,1 @@
+"""`eaacd tune --risk`: fits the risk, and certifies a threshold."""

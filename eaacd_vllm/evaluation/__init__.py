@@ -1,4 +1,0 @@
-"""`eaacd eval`, `tune` and `endorse`: clients of a running server.
-
-data/ -> run/ -> report/; `tuning` and `calibration` drive all three.
-"""

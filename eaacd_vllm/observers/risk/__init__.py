@@ -1,0 +1,1 @@
+"""The chance that an answer is wrong: the fitted file, and the observer that serves it."""
