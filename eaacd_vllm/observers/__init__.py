@@ -14,6 +14,7 @@ from eaacd_vllm.declarations import OptionSet, installed
 from eaacd_vllm.errors import UserError
 
 ENTRY_POINTS = "eaacd_vllm.observers"
+_ROLE = "(system|developer|tool|user|assistant)"
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,11 @@ class _Grounding(OptionSet):
     )
     grounding_threshold: float | None = Field(
         default=None, ge=0, le=1, description="a number from 0 to 1"
+    )
+    grounding_roles: str = Field(
+        default="system,developer,tool",
+        pattern=rf"^({_ROLE}(,{_ROLE})*)?$",
+        description="any of system, developer, tool, user and assistant, with commas between",
     )
 
 
