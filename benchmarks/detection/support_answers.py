@@ -66,7 +66,7 @@ def main() -> None:
 
         def answered(row: dict[str, str]) -> str:
             answer = reading.answer(chat(by_id[row["article"]], row["question"]), MAX_TOKENS)
-            sentences = [[start, end, None] for start, end, _, _ in split(answer)]
+            sentences = [[start, end, None] for start, end, *_ in split(answer)]
             return json.dumps({"version": 1, **row, "answer": answer, "sentences": sentences})
 
         lines = pool.map(answered, questions(), chunksize=1)

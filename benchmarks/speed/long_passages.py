@@ -34,7 +34,7 @@ def matching(passage: str) -> dict[str, float]:
     start = time.process_time()
     index = CitationIndex([passage])
     built = time.process_time()
-    sentences = [passage[a:b] for a, b, _, _ in split(passage[:20_000])]
+    sentences = [passage[a:b] for a, b, *_ in split(passage[:20_000])]
     for sentence in sentences:
         index.cite(sentence_terms(sentence))
     cited = time.process_time()

@@ -30,7 +30,7 @@ class CitationIndex:
         self._terms: list[set[str]] = []
         holders = defaultdict(list)
         for place, text in enumerate(passages):
-            for start, end, _, _ in split_document(text):
+            for start, end, *_ in split_document(text):
                 self._terms.append(terms(text[start:end]))
                 for term in self._terms[-1]:
                     holders[term].append(len(self._sentences))

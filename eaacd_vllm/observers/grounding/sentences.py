@@ -6,7 +6,7 @@ the result does not depend on how the text is divided into chunks.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import regex
 import sentencex
@@ -32,6 +32,8 @@ class Sentence(NamedTuple):
     end: int
     before: int  # where the spaces before it start
     after: int  # where the spaces after it end, past the line break if one follows them
+    kind: Literal["prose", "heading", "item", "row", "code"] = "prose"
+    lead: tuple[int, int] | None = None  # a list item's lead-in, or a table row's header
 
 
 class Splitter:

@@ -34,7 +34,7 @@ FILE["probe"] = {"layer": 1, "weights": [1.0]}
 def test_sentences_come_out_as_a_reader_expects(sentences):
     text = "".join(sentences)
     expected = [part for part in sentences if not part[0].isspace()]
-    assert [text[start:end] for start, end, _, _ in split(text)] == expected
+    assert [text[start:end] for start, end, *_ in split(text)] == expected
 
 
 PARTS = [*'. ! \n\n`~*"[]1aB。好-', "```", "Dr.", "1. ", "It is", " ", "\r\n", "..."]

@@ -44,7 +44,7 @@ _CLOSINGS = (
 
 def sentences(reading: Reading, source: Source) -> Iterator[tuple[ReadSentence, bool]]:
     """With whether each is unsupported. The passage is cut short, so it often lacks the answer."""
-    ends = [end for _, end, _, _ in split_document(source.passages) if end <= _SHORT_PASSAGE]
+    ends = [end for _, end, *_ in split_document(source.passages) if end <= _SHORT_PASSAGE]
     passage = source.passages[: max(ends, default=_SHORT_PASSAGE)]
     messages = [
         {"role": "system", "content": f"{SYSTEM}\n\n<doc>{passage}</doc>"},
