@@ -14,7 +14,6 @@ from eaacd_vllm.options import ALWAYS_OFFERED, METHOD_NAMES, parse_server_option
 from eaacd_vllm.upstream import releases
 from eaacd_vllm.upstream.patching import patch
 
-VLLM_VERSION = f"{releases.SUPPORTED[-1]}.0"  # the newest; the Dockerfile builds on it
 _ARGUMENTS = ("decoding", "decoding_config")
 
 

@@ -1,10 +1,12 @@
 import json
+from pkgutil import resolve_name
 
 import pytest
 import yaml
 
+from eaacd_vllm.declarations import BUILT_IN
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.methods import METHODS
+from eaacd_vllm.methods.base import Method
 from eaacd_vllm.options import METHOD_NAMES, Options, StartupOptions, parse_server_options
 from tests.support.reference import DEFAULTS, PLAUSIBILITY
 
@@ -56,7 +58,8 @@ def test_an_unreadable_config_is_named(tmp_path, text, cause):
 
 
 def test_every_method_has_a_name_and_a_class():
-    assert set(METHOD_NAMES) == METHODS.keys()
+    assert set(METHOD_NAMES) == {declared.name for declared in BUILT_IN}
+    assert all(issubclass(resolve_name(d.implementation), Method) for d in BUILT_IN)
 
 
 def test_every_option_is_in_the_manual(pytestconfig):

@@ -30,7 +30,7 @@ LONG_CONTEXT, LONG_PROMPT = 40_960, 2_500  # the reference's memory grows with t
 
 
 @dataclass(frozen=True)
-class Setup:
+class Case:
     model: str
     dtype: str
     compiled: bool
@@ -40,29 +40,29 @@ class Setup:
 
 SETUPS = {
     "short": [
-        Setup("qwen-small", "float32", True),
-        Setup("granite", "float32", False),
-        Setup("qwen-small", "bfloat16", False),
-        Setup("granite", "bfloat16", True),
+        Case("qwen-small", "float32", True),
+        Case("granite", "float32", False),
+        Case("qwen-small", "bfloat16", False),
+        Case("granite", "bfloat16", True),
     ],
-    "long": [Setup("qwen-small", "float32", False, LONG_CONTEXT)],
-    "two-ranks": [Setup("qwen-small", "float32", False, LONG_CONTEXT, ranks=2)],
+    "long": [Case("qwen-small", "float32", False, LONG_CONTEXT)],
+    "two-ranks": [Case("qwen-small", "float32", False, LONG_CONTEXT, ranks=2)],
 }
 
 
-def flags(setup: Setup) -> list[Any]:
+def flags(case: Case) -> list[Any]:
     uncompiled = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
     return [
-        *("--decoding", "eaacd", "--dtype", setup.dtype, "--tensor-parallel-size", setup.ranks),
-        *("-cc", json.dumps({"mode": 3} if setup.compiled else uncompiled)),
-        *("--max-model-len", setup.context, "--max-num-seqs", 4),
-        *("--max-num-batched-tokens", 512 if setup.context == LONG_CONTEXT else 32),
+        *("--decoding", "eaacd", "--dtype", case.dtype, "--tensor-parallel-size", case.ranks),
+        *("-cc", json.dumps({"mode": 3} if case.compiled else uncompiled)),
+        *("--max-model-len", case.context, "--max-num-seqs", 4),
+        *("--max-num-batched-tokens", 512 if case.context == LONG_CONTEXT else 32),
         *("--kv-cache-memory-bytes", 2**26, "--gpu-memory-utilization", 0.05),
-        *([] if setup.compiled else ["--no-async-scheduling"]),  # so both ways are checked
+        *([] if case.compiled else ["--no-async-scheduling"]),  # so both ways are checked
     ]
 
 
-def answers(server: Server, reference: Reference, setup: Setup) -> Iterator[tuple[Any, Any]]:
+def answers(server: Server, reference: Reference, case: Case) -> Iterator[tuple[Any, Any]]:
     """The served log-probabilities at each position, and the reference's step."""
     prompts = [compare.random_prompt(seed, 14 + 11 * seed) for seed in range(3)]
     for options in CASES:
@@ -71,7 +71,7 @@ def answers(server: Server, reference: Reference, setup: Setup) -> Iterator[tupl
             served = compare.prompt_logprobs(choice) + compare.generated_logprobs(choice)
             steps = reference.steps(prompt + choice["token_ids"][:-1], options)
             yield from zip(served, steps, strict=True)
-    if setup.context == LONG_CONTEXT:
+    if case.context == LONG_CONTEXT:
         prompts = [compare.random_prompt(3, LONG_PROMPT), prompts[0]]
         choices = server.complete(prompts, max_tokens=6, logprobs=5)
         for prompt, choice in zip(prompts, choices, strict=True):
@@ -79,20 +79,20 @@ def answers(server: Server, reference: Reference, setup: Setup) -> Iterator[tupl
             yield from zip(compare.generated_logprobs(choice), steps, strict=True)
 
 
-def check(path: Path, reference: Reference, setup: Setup) -> dict[str, Any]:
+def check(path: Path, reference: Reference, case: Case) -> dict[str, Any]:
     env = {"VLLM_GPU_SYNC_CHECK": "error"} if ON_GPU else None
     errors, unexcused = [], 0
-    with serve(path, *flags(setup), env=env) as server:
+    with serve(path, *flags(case), env=env) as server:
         if ON_GPU and "Triton, 0 CUDA graphs" in server.log():
             raise SystemExit("No CUDA graph was captured.")
-        for top, step in answers(server, reference, setup):
+        for top, step in answers(server, reference, case):
             errors.append(error := compare.error(top, step))
             unexcused += not error <= compare.TOLERANCE and step.margin >= compare.NEAR_TIE
     median = statistics.median(errors)
-    return asdict(setup) | {
+    return asdict(case) | {
         "median error": median,
         "largest error": max(errors),
-        "passed": bool(median <= BF16_TOLERANCE if setup.dtype == "bfloat16" else not unexcused),
+        "passed": bool(median <= BF16_TOLERANCE if case.dtype == "bfloat16" else not unexcused),
     }
 
 
@@ -104,9 +104,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(4 if ON_GPU else 1) as pool:
         paths = {
             name: build_checkpoint(name, Path(folder, name), max_position_embeddings=LONG_CONTEXT)
-            for name in {setup.model for setup in setups}
+            for name in {case.model for case in setups}
         }
-        jobs = [(paths[setup.model], Reference(paths[setup.model]), setup) for setup in setups]
+        jobs = [(paths[case.model], Reference(paths[case.model]), case) for case in setups]
         rows = list(pool.map(lambda job: check(*job), jobs))
     print_table(rows)
     if not all(row["passed"] for row in rows):

@@ -25,7 +25,7 @@ def conditions(decoder: Any) -> Iterator[tuple[str, AbstractContextManager[Any]]
 
     def shifted(caches: Caches, layer: Any, of: Any = Caches.of) -> Any:
         cache = of(caches, layer)
-        return type(cache)(cache.keys, cache.values, cache.table.roll(1, 1), *cache[3:])
+        return cache._replace(table=cache.table.roll(1, 1))
 
     def rounded(side: QueryShadow, *args: Any, attend: Any = QueryShadow.attend) -> None:
         """A GPU's two attention kernels round differently, and the CPU's hardly do."""

@@ -44,7 +44,11 @@ def cases(rows: int, experts: int, size: int, vocab: int, heads: int) -> Iterato
     grouping = (distance + distance.mT, everyone, torch.full((rows,), 3.0))
     yield "cluster", "cluster", grouping
     yield "reliability", "reliability", (cluster(*grouping), norm, norm, torch.ones(rows, 2), vocab)
-    yield "contrast", "contrast", (randn(rows, 5, vocab), torch.full((rows,), 2))
+    yield (
+        "contrast",
+        "contrast",
+        (randn(rows, 5, vocab), torch.full((rows,), 2), *torch.zeros(2, rows)),
+    )
 
     pages = randn(rows * CONTEXT // BLOCK, BLOCK, heads, 2 * HEAD_SIZE).transpose(1, 2)
     table = torch.randperm(len(pages)).int().view(rows, -1)

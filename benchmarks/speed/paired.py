@@ -54,7 +54,7 @@ class Suite(NamedTuple):
 VARIANTS = {
     "plain": Variant(PLAIN),
     "default": Variant({}),
-    "gate 0.05, temperature 0.7": Variant({"eaacd_min_lambda": 0.05}, temperature=0.7),
+    "min_lambda 0.05, temperature 0.7": Variant({"eaacd_min_lambda": 0.05}, temperature=0.7),
     "no skip": Variant({"eaacd_skip": "off"}),
     "no skip, no shadow": Variant({"eaacd_skip": "off", "eaacd_shadow": "none"}),
     "stock": Variant({}, "stock"),
@@ -85,7 +85,7 @@ SUITES = {
         tokens=48,
         ratios=[
             ("default", "plain", 1.6),
-            ("gate 0.05, temperature 0.7", "plain", 1.45),
+            ("min_lambda 0.05, temperature 0.7", "plain", 1.45),
             ("no skip", "plain", 2.15),
         ],
     ),

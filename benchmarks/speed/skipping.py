@@ -1,9 +1,9 @@
-"""How many greedy chat tokens the exact skip and a few gates save, and how many they change.
+"""How many greedy chat tokens the exact skip and `eaacd_min_lambda` save, and how many they change.
 
 python -m benchmarks.speed.skipping --output results/skipping.json
 
-The questions are answered with the skip on, and with it off and a trace. A gate changes a token of
-that same text where the trace has a lambda under the gate and a token that is not the plain one.
+The questions are answered with the skip on, and with it off and a trace. `eaacd_min_lambda` changes
+a token of that text where the trace has a smaller lambda and a token that is not the plain one.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from benchmarks.harness import locate, print_table, save
 from benchmarks.speed import chat
 from tests.support.server import serve
 
-GATES = (0.01, 0.02, 0.05, 0.1, 0.2)
+MIN_LAMBDAS = (0.01, 0.02, 0.05, 0.1, 0.2)
 LEAST_TOKENS = 2000
 
 
@@ -49,11 +49,11 @@ def main() -> None:
     changed = sum(ours != full for ours, full in pairs)
     rows = [{"skip": "exact", "tokens": len(pairs), "skipped": int(skipped), "changed": changed}]
     trace = [entry for choice in off for entry in choice["trace"]]
-    for gate in (*GATES, 1):
-        under = [entry for entry in trace if entry["lambda"] < gate]
+    for min_lambda in (*MIN_LAMBDAS, 1):
+        under = [entry for entry in trace if entry["lambda"] < min_lambda]
         rows.append(
             {
-                "skip": f"eaacd_min_lambda={gate}",
+                "skip": f"eaacd_min_lambda={min_lambda}",
                 "tokens": len(trace),
                 "skipped": len(under),
                 "changed": sum(entry["token_id"] != entry["plain_token_id"] for entry in under),

@@ -15,7 +15,7 @@ from eaacd_vllm.engine.jobs import Jobs
 from eaacd_vllm.engine.method_inputs import Batch
 from eaacd_vllm.engine.model import TappedModel
 from eaacd_vllm.engine.observing import Observing, Shown, Source
-from eaacd_vllm.engine.plan import PlannedRow, Span
+from eaacd_vllm.engine.plan import PlannedRow, Segment
 from eaacd_vllm.engine.sampling import StockSampler
 from eaacd_vllm.engine.skipping import skipped_rows
 from eaacd_vllm.engine.stock import Runner
@@ -58,11 +58,11 @@ class Decoder:
         # By method: tokens that ran a second time, which observers hear of with its next rows.
         self.shadow_tokens: Counter[str] = Counter()
 
-    def run_weak_models(self, batch: Batch, spans: Sequence[Span]) -> None:
+    def run_weak_models(self, batch: Batch, segments: Sequence[Segment]) -> None:
         """Every token of their requests, sampled or not, since each extends a KV cache."""
         for name in self.jobs.weak:
-            ours = (span for span in spans if span.request.call.method == name)
-            rows = [span.row(position) for span in ours for position in span.positions]
+            ours = (segment for segment in segments if segment.request.call.method == name)
+            rows = [segment.row(position) for segment in ours for position in segment.positions]
             self.shadow_tokens[name] += len(rows)
             if self.graphs.holds(name) and len(rows) <= max(self.max_rows, self.max_requests):
                 # A request may read a prefix that another fills in this same step.

@@ -79,9 +79,7 @@ class MethodInputs:
         model = self.batch.model
         cache = self.batch.caches.of(model.attention[-1])
         query = cache_query(model.attention[-1], model.taps.query.index_select(0, self.tokens))
-        weights = attention_weights(
-            query, cache, self.requests, self.positions, self.length, zero_unseen=False
-        )
+        weights = attention_weights(query, cache, self.requests, self.positions, self.length)
         if (ranks := get_tensor_model_parallel_world_size()) > 1:
             # Every rank gets the same bits from this, and so picks the same mask. vLLM would hand
             # a 2-D tensor to a kernel that limits its width.

@@ -14,7 +14,7 @@ from vllm.utils import torch_utils
 
 from eaacd_kernels import token_scores
 from eaacd_vllm.engine.graphs import upload
-from eaacd_vllm.engine.plan import PlannedRow, Request, Span
+from eaacd_vllm.engine.plan import PlannedRow, Request, Segment
 from eaacd_vllm.engine.taps import Taps
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.observers import channel
@@ -149,17 +149,17 @@ class Observing:
             rows = [one.row for one in alike]
             self._pending.append(_Pending(rows, kept, source.logits is source.plain))
 
-    def read_back(self, span: Span) -> list[Observed]:
+    def read_back(self, segment: Segment) -> list[Observed]:
         """Observes this chunk of a given message. Its numbers leave with the prompt's last one."""
-        request = span.request
-        if positions := span.among(request.read_back):
-            rows: Any = PromptRows(self._taps, span.row(positions[0]).token, len(positions))
+        request = segment.request
+        if positions := segment.among(request.read_back):
+            rows: Any = PromptRows(self._taps, segment.row(positions[0]).token, len(positions))
             numbers = [self.observers[name].watch(rows) for name in request.observers]
             self._read.setdefault(request, []).append(numbers)
-        if not (span.logits_rows and (chunks := self._read.pop(request, None))):
+        if not (segment.logits_rows and (chunks := self._read.pop(request, None))):
             return []
         whole = [torch.cat(parts) for parts in zip(*chunks, strict=True)]
-        return [Observed([span.row(span.positions[0])] * len(whole[0]), [[x] for x in whole])]
+        return [Observed([segment.row(segment.positions[0])] * len(whole[0]), [[x] for x in whole])]
 
     def finish(self, served: Tensor, sampled: Tensor, banned: bool) -> list[Observed]:
         """`banned` says that vLLM has since banned tokens in `served`."""

@@ -109,7 +109,7 @@ class PlannedRow(NamedTuple):
         return self.token, self.sequence
 
 
-class Span(NamedTuple):
+class Segment(NamedTuple):
     """One request's tokens in the batch."""
 
     request: Request
@@ -127,7 +127,7 @@ class Span(NamedTuple):
         return PlannedRow(self.request, token, self.sequence, position, scored)
 
 
-def spans(input_batch: InputBatch, requests: dict[str, Request]) -> list[Span]:
+def segments(input_batch: InputBatch, requests: dict[str, Request]) -> list[Segment]:
     """vLLM reorders its batch at every step, so requests are found by id."""
     columns = (
         input_batch.query_start_loc_np,
@@ -142,23 +142,27 @@ def spans(input_batch: InputBatch, requests: dict[str, Request]) -> list[Span]:
     ):
         if name in requests:
             sampled = range(edges[index], edges[index + 1]) if done + new >= prefill else range(0)
-            found.append(Span(requests[name], index, first, range(done, done + new), sampled))
+            found.append(Segment(requests[name], index, first, range(done, done + new), sampled))
     return found
 
 
-def sampled_rows(batch: Iterable[Span]) -> list[PlannedRow]:
+def sampled_rows(batch: Iterable[Segment]) -> list[PlannedRow]:
     return [
-        span.row(span.positions[nth - len(span.logits_rows)])._replace(logits_row=row, nth=nth)
-        for span in batch
-        if not span.request.read_back
-        for nth, row in enumerate(span.logits_rows)
+        segment.row(segment.positions[nth - len(segment.logits_rows)])._replace(
+            logits_row=row, nth=nth
+        )
+        for segment in batch
+        if not segment.request.read_back
+        for nth, row in enumerate(segment.logits_rows)
     ]
 
 
-def scored_rows(batch: Iterable[Span]) -> list[PlannedRow]:
+def scored_rows(batch: Iterable[Segment]) -> list[PlannedRow]:
     rows: list[PlannedRow] = []
-    for span in batch:
-        rows += (span.row(position, scored=True) for position in span.among(span.request.scored))
+    for segment in batch:
+        rows += (
+            segment.row(position, scored=True) for position in segment.among(segment.request.scored)
+        )
     return rows
 
 

@@ -38,7 +38,7 @@ class DecodingRunner(Runner):
             self.decoder = Decoder(self, server)
         self.model_memory_usage += self.decoding_memory.held
         self._requests: dict[str, Request] = {}
-        self._step: tuple[Batch, list[plan.Span]] | None = None
+        self._step: tuple[Batch, list[plan.Segment]] | None = None
         self._observed: list[Observed] = []
 
         scorer = self.prompt_logprobs_worker
@@ -101,15 +101,15 @@ class DecodingRunner(Runner):
         return super()._remove_request(req_id)
 
     def sample(self, hidden_states: Tensor, input_batch: Any, grammar_output: Any) -> Any:
-        spans = plan.spans(input_batch, self._requests) if self._requests else []
+        segments = plan.segments(input_batch, self._requests) if self._requests else []
         self._step, self._observed = None, []
-        if spans:
+        if segments:
             batch = self.batch(input_batch, hidden_states)
-            self._step = batch, spans
-            self.decoder.run_weak_models(batch, spans)
-        for span in (span for span in spans if span.request.read_back):
-            self._observed += self.decoder.observing.read_back(span)
-        if not (rows := plan.sampled_rows(spans)):
+            self._step = batch, segments
+            self.decoder.run_weak_models(batch, segments)
+        for segment in (segment for segment in segments if segment.request.read_back):
+            self._observed += self.decoder.observing.read_back(segment)
+        if not (rows := plan.sampled_rows(segments)):
             return super().sample(hidden_states, input_batch, grammar_output)
 
         model = self.get_model()

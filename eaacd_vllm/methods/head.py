@@ -74,8 +74,6 @@ class Head:
         whole = len(tokens) == len(self.weight)  # else a pair of rows may be on two ranks
         return SkipBound(tokens[: self.vocab], self.weight.contiguous() if whole else None, gains)
 
-    reach = skip_bound  # its name in earlier releases
-
     @cached_property
     def factor(self) -> tuple[Tensor, Tensor]:
         """F with F·Fᵀ = WᵀW / V, in float32 and in the model's dtype: h·F has W·h's angles."""

@@ -26,7 +26,7 @@ _LARGEST_HEADER = 100_000_000  # the format's own limit
 _DIRECTORY = 1 << 20
 
 
-def fingerprint(model_config: "ModelConfig") -> str:
+def weights_fingerprint(model_config: "ModelConfig") -> str:
     """Reads headers and small samples: from the Hub, if the weights are not downloaded yet."""
     model = model_config.model
     try:

@@ -19,7 +19,7 @@ Numbers = Tensor | Sequence[Tensor]  # [R, W], or several side by side, each on 
 
 
 @dataclass(frozen=True)
-class Setup:
+class ObserverSetup:
     """The server that an observer is built for, once in each process."""
 
     server: ServerOptions
@@ -144,12 +144,12 @@ class Observer:
     reads_text = False  # its readers get `add_text`, and are built outside the event loop
     logits_copies = 0  # of the whole batch's logits, which start-up sets memory aside for
 
-    def __init__(self, name: str, setup: Setup) -> None:
+    def __init__(self, name: str, setup: ObserverSetup) -> None:
         self.name, self.setup = name, setup
 
     @classmethod
     def load(cls, server: ServerOptions) -> Any:
-        """Read any file, once, into JSON values that every process gets in `Setup.files`."""
+        """Read any file, once, into JSON values that every process gets in `setup.files`."""
         return None
 
     def residual_layers(self) -> Sequence[int]:

@@ -13,9 +13,9 @@ from eaacd_vllm.observers.base import (
     Asked,
     Numbers,
     Observer,
+    ObserverSetup,
     Reader,
     Sampled,
-    Setup,
     Watched,
     normed_residual,
 )
@@ -32,7 +32,7 @@ class Trace(Observer):
     needs_contrast = True
     reads_passages = True
 
-    def __init__(self, name: str, setup: Setup) -> None:
+    def __init__(self, name: str, setup: ObserverSetup) -> None:
         super().__init__(name, setup)
         self.layers = setup.server.startup.risk_layers  # only their states leave the server
         risk_model = loaded_risk_model(setup)

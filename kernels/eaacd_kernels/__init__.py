@@ -19,13 +19,12 @@ from eaacd_kernels.mix import mix_experts
 from eaacd_kernels.paged import PagedKV
 from eaacd_kernels.reliability import reliability
 from eaacd_kernels.scores import token_scores
-from eaacd_kernels.skip import Reach, Sampling, SkipBound, skippable
+from eaacd_kernels.skip import Sampling, SkipBound, skippable
 from eaacd_kernels.states import Readout, Route, expert_states
 from eaacd_kernels.tally import tally
 
 __all__ = [
     "PagedKV",
-    "Reach",
     "Readout",
     "Route",
     "Sampling",

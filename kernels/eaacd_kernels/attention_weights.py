@@ -23,18 +23,13 @@ _MAX_SPLITS = 64
 
 
 def attention_weights_torch(
-    query: Tensor,
-    cache: PagedKV,
-    requests: Tensor,
-    positions: Tensor,
-    length: int,
-    zero_unseen: bool = True,
+    query: Tensor, cache: PagedKV, requests: Tensor, positions: Tensor, length: int
 ) -> Tensor:
-    """[R, `length`] weights from each `query` [R, H, S] to positions up to its own; 0 elsewhere.
+    """[R, `length`] weights from each `query` [R, H, S] to positions up to its own.
 
-    Row r belongs to row `requests[r]` of the block table, and stands at `positions[r]`. Without
-    `zero_unseen`, what a row cannot see may hold anything, and `length` costs no time. The weights
-    sum to less than 1 where there are sinks.
+    Row r belongs to row `requests[r]` of the block table, and stands at `positions[r]`. What a row
+    cannot see may hold anything, so `length` costs no time. The weights sum to less than 1 where
+    there are sinks.
     """
     weights = query.new_zeros((len(query), length), dtype=torch.float32)
     for context in contexts(cache, requests, positions):
@@ -111,17 +106,11 @@ def _attention_weights_kernel(
 
 
 def attention_weights_triton(
-    query: Tensor,
-    cache: PagedKV,
-    requests: Tensor,
-    positions: Tensor,
-    length: int,
-    zero_unseen: bool = True,
+    query: Tensor, cache: PagedKV, requests: Tensor, positions: Tensor, length: int
 ) -> Tensor:
     query = dense_heads(query)
     spans, log_mass, _ = attend(query, cache, requests, positions, None, scores_only=True)
-    allocate = query.new_zeros if zero_unseen else query.new_empty
-    weights = allocate((len(query), length), dtype=torch.float32)
+    weights = query.new_empty((len(query), length), dtype=torch.float32)
     shape = tile_shape(query, cache)
     splits = min(_MAX_SPLITS, triton.cdiv(length, shape["BLOCK_L"]))
     _attention_weights_kernel[(len(query), splits)](

@@ -31,10 +31,7 @@ class Contrasted(NamedTuple):
 
 
 def contrast_torch(
-    projected: Tensor,
-    low_groups: Tensor,
-    min_lambda: Tensor | None = None,
-    unflatten: Tensor | None = None,
+    projected: Tensor, low_groups: Tensor, min_lambda: Tensor, unflatten: Tensor
 ) -> Contrasted:
     """Contrast each row with its first `low_groups` [R] low groups.
 
@@ -51,10 +48,9 @@ def contrast_torch(
     penalties = divergence.clamp(min=0) * real
     shares = torch.where(penalties.sum(-1, keepdim=True) > 0, penalties, real.float())
     shares = shares / shares.sum(-1, keepdim=True).clamp(min=1e-30)
-    weight = uncertainty if min_lambda is None else uncertainty * (uncertainty >= min_lambda)
+    weight = uncertainty * (uncertainty >= min_lambda)
     logits = torch.lerp(z, routed - (shares[:, None] @ low)[:, 0], weight[:, None])
-    if unflatten is not None:
-        logits /= (1 - weight * (unflatten > 0)).clamp(min=LEAST_DIVISOR)[:, None]
+    logits /= (1 - weight * (unflatten > 0)).clamp(min=LEAST_DIVISOR)[:, None]
     return Contrasted(logits, uncertainty, penalties)
 
 
@@ -133,8 +129,7 @@ def _contrast_kernel(
     entropy = log_mass - tl.sum(share * tl.load(summary + 1, used, 0.0), 0)
     uncertainty = tl.maximum(entropy, 0.0) / log_vocab
     tl.store(out_uncertainty + row, uncertainty, tile == 0)
-    if min_lambda is not None:
-        uncertainty = tl.where(uncertainty < tl.load(min_lambda + row), 0.0, uncertainty)
+    uncertainty = tl.where(uncertainty < tl.load(min_lambda + row), 0.0, uncertainty)
 
     share, high_mass = _softmax(tl.load(summary + 2, used, float("-inf")))
     weighted = tl.zeros([BLOCK_V], tl.float32)
@@ -156,16 +151,12 @@ def _contrast_kernel(
     z = tl.load(source, inside, 0.0).to(tl.float32)
     routed = tl.load(source + 2 * slot_stride, inside, 0.0).to(tl.float32)
     result = (1 - uncertainty) * z + uncertainty * (routed - low)
-    if unflatten is not None:
-        result /= tl.maximum(1 - uncertainty * (tl.load(unflatten + row) > 0), least_divisor)
+    result /= tl.maximum(1 - uncertainty * (tl.load(unflatten + row) > 0), least_divisor)
     tl.store(logits + row * vocab + token, result, inside)
 
 
 def contrast_triton(
-    projected: Tensor,
-    low_groups: Tensor,
-    min_lambda: Tensor | None = None,
-    unflatten: Tensor | None = None,
+    projected: Tensor, low_groups: Tensor, min_lambda: Tensor, unflatten: Tensor
 ) -> Contrasted:
     rows, slots, vocab = projected.shape
     tiles, lows = triton.cdiv(vocab, _BLOCK_V), slots - 3
@@ -177,7 +168,7 @@ def contrast_triton(
         summaries.new_empty(rows, lows),
     )
     _contrast_summary_kernel[(rows, tiles)](projected, summaries, *shape, lows, _BLOCK_V)
-    settings = (None if x is None else x.contiguous() for x in (low_groups, min_lambda, unflatten))
+    settings = (x.contiguous() for x in (low_groups, min_lambda, unflatten))
     _contrast_kernel[(rows, tiles)](
         projected, summaries, *settings, *result, *shape, math.log(vocab), LEAST_DIVISOR, lows,
         _BLOCK_V, triton.next_power_of_2(tiles),

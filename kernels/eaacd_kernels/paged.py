@@ -1,7 +1,7 @@
 """Reading vLLM's paged KV cache: what both attention kernels share."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 import triton
@@ -14,35 +14,20 @@ from eaacd_kernels.fp8 import widen
 Slots = tuple[Tensor, slice, Tensor]
 
 
-class _Pages(NamedTuple):
+class PagedKV(NamedTuple):
+    """One layer's cache. Blocks outside a sliding window may have been freed, and may hold NaN.
+
+    In a latent cache, `values` is a view of the first columns of `keys`.
+    """
+
     keys: Tensor  # [blocks, G, block size, S], contiguous in S only
     values: Tensor  # with the same strides
     table: Tensor  # [requests, blocks per request]
     scale: float
     window: int  # positions a query sees, its own included
-
-
-class PagedKV(_Pages):
-    """One layer's cache. Blocks outside a sliding window may have been freed, and may hold NaN.
-
-    In a latent cache, `values` is a view of the first columns of `keys`. The fields below are no
-    part of the tuple, which callers unpack; `with_sinks_and_scales` sets them.
-    """
-
     sinks: Tensor | None = None  # [H]: a score that each head adds to its softmax's denominator
-    key_scale = value_scale = 1.0  # what an FP8 cache's numbers are multiplied by
-
-    def with_sinks_and_scales(
-        self, sinks: Tensor | None, key_scale: float = 1.0, value_scale: float = 1.0
-    ) -> Self:
-        self.sinks, self.key_scale, self.value_scale = sinks, key_scale, value_scale
-        return self
-
-    having = with_sinks_and_scales  # its name in earlier releases
-
-    def _replace(self, **fields: Any) -> Self:  # type: ignore[override]
-        copy = super()._replace(**fields)
-        return copy.with_sinks_and_scales(self.sinks, self.key_scale, self.value_scale)
+    key_scale: float = 1.0  # what an FP8 cache's numbers are multiplied by
+    value_scale: float = 1.0
 
     def locate(self, request: Tensor | int, positions: Tensor) -> Slots:
         """The index of these positions in `keys` or `values`, which selects [positions, G, S]."""

@@ -37,14 +37,11 @@ def _slack(dtype: torch.dtype) -> float:
 
 
 class SkipBound(NamedTuple):
-    """How far any contrast could move each token's logit. Functions take it as `reach`."""
+    """How far any contrast could move each token's logit."""
 
     tokens: Tensor  # [V]: n_v
     weight: Tensor | None  # [V, D]: W, or None to make do with n_v
     gains: Tensor  # [D], float32: g
-
-
-Reach = SkipBound  # its name in earlier releases
 
 
 class Sampling(NamedTuple):
@@ -59,7 +56,7 @@ def skippable_torch(
     exact: Tensor,
     below: Tensor,
     fixed: Tensor,
-    reach: SkipBound,
+    bound: SkipBound,
     sampling: Sampling | None = None,
 ) -> Tensor:
     """[R]: λ for each row `places` [R] of `logits` [N, V] that can skip, and −1 for the others.
@@ -74,18 +71,18 @@ def skippable_torch(
     slack = _slack(logits.dtype) * top.abs().clamp(min=1)
     share = fixed[:, None].where(fixed[:, None] > 0, weight)
     most = (share * (1 + slack) + _LAMBDA_ERROR).clamp(max=1)
-    lead, loose = (1 - most) * (top - slack - z), reach.tokens[best] + reach.tokens
+    lead, loose = (1 - most) * (top - slack - z), bound.tokens[best] + bound.tokens
     if sampling is not None:
         noise, temperature, unflattened = sampling
         least = (share * (1 - slack) - _LAMBDA_ERROR).clamp(min=0) * (unflattened[:, None] > 0)
         heat = temperature[:, None] * (1 - least).clamp(min=LEAST_DIVISOR)
         lead -= heat * (noise - noise.gather(1, best) + _NOISE_ERROR).clamp(min=0)
     rivals = ~(lead > most * loose).scatter_(-1, best, True)
-    if reach.weight is not None:
+    if bound.weight is not None:
         few = (rivals.sum(-1) <= MOST_RIVALS) & (exact > 0)
         for row in few.nonzero()[:, 0].tolist():
             v = rivals[row].nonzero()[:, 0]
-            apart = (reach.weight[v].float() - reach.weight[best[row]]) * reach.gains
+            apart = (bound.weight[v].float() - bound.weight[best[row]]) * bound.gains
             tight = apart.norm(dim=-1) + _slack(logits.dtype) * loose[row, v]
             rivals[row, v] = ~(lead[row, v] > most[row] * tight)
     certain = ~rivals.any(-1)
@@ -181,16 +178,16 @@ def skippable_triton(
     exact: Tensor,
     below: Tensor,
     fixed: Tensor,
-    reach: SkipBound,
+    bound: SkipBound,
     sampling: Sampling | None = None,
 ) -> Tensor:
     vocab = logits.shape[1]
-    out = reach.tokens.new_empty(len(places))
+    out = bound.tokens.new_empty(len(places))
     listed = out.new_empty((len(places), MOST_RIVALS), dtype=torch.int32)
     _skippable_kernel[(len(places),)](
-        logits, places, exact, below, fixed, *reach, *(sampling or (None,) * 3), listed, out,
+        logits, places, exact, below, fixed, *bound, *(sampling or (None,) * 3), listed, out,
         logits.stride(0), vocab, math.log(vocab), _slack(logits.dtype), _LAMBDA_ERROR,
-        _NOISE_ERROR, LEAST_DIVISOR, len(reach.gains), MOST_RIVALS,
+        _NOISE_ERROR, LEAST_DIVISOR, len(bound.gains), MOST_RIVALS,
         min(_BLOCK_V, triton.next_power_of_2(vocab)), _BLOCK_N, _BLOCK_D, num_warps=16,
     )  # fmt: skip
     return out

@@ -14,7 +14,7 @@ import pytest
 from eaacd_vllm.cli.common.client import Client
 from eaacd_vllm.cli.eval.report.results import Report
 from eaacd_vllm.cli.eval.run import contenders
-from eaacd_vllm.observers.risk.model import RiskModel
+from eaacd_vllm.observers.risk.model import RiskModel, features
 from eaacd_vllm.options import Options, parse_server_options
 from tests.support.command import run
 from tests.support.recordings import assert_holds
@@ -107,7 +107,10 @@ def test_a_risk_model_opens_whole_and_gives_the_same_risks():
     model = RiskModel.load(RECORDED / "risk.json")
     assert_holds(model.model_dump(), read(RECORDED / "risk.json"))
     lines = (RECORDED / "risk-run/journal.jsonl").read_text().splitlines()
-    risks = {entry["confidence"]: model.predict(entry["trace"]) for entry in map(json.loads, lines)}
+    risks = {
+        entry["confidence"]: model.from_features(features(entry["trace"]))
+        for entry in map(json.loads, lines)
+    }
     (task,) = read(RECORDED / "risk-run/results.json")["tasks"]
     items = task["methods"][0]["items"]
     assert [risks[item["confidence"]] for item in items] == pytest.approx(

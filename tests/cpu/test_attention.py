@@ -74,9 +74,7 @@ def test_attention(
 def test_the_shadow_matches_its_twin(dtype, tolerance, window, sinks, hidden_share):
     torch.manual_seed(0)
     keys, values = torch.randn(2, 24, 2, 5, 20).to(dtype)
-    cache = PagedKV(
-        keys, values, torch.randperm(24).int().view(2, 12), SCALE, window
-    ).with_sinks_and_scales(sinks)
+    cache = PagedKV(keys, values, torch.randperm(24).int().view(2, 12), SCALE, window, sinks)
     query, key, value = torch.randn(4, 10, 20).to(dtype).split([6, 2, 2], 1)
     rows = torch.tensor([1, 0, 0, 1]), torch.tensor([59, 0, 17, 30])
     mask = hidden_share and torch.rand(4, 64) < hidden_share

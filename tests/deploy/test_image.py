@@ -7,11 +7,12 @@ from importlib.metadata import version
 
 import pytest
 
-from eaacd_vllm.plugin import VLLM_VERSION
+from eaacd_vllm.upstream import releases
 from tests.deploy.tools import IN_CI, ROOT, run
 
 pytestmark = pytest.mark.slow
 
+VLLM_VERSION = f"{releases.SUPPORTED[-1]}.0"
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 
 

@@ -127,15 +127,15 @@ def test_prompt_scores_are_never_skipped(server):
 def test_min_lambda_gives_plain_logits_below_it(server, reference, more, skips):
     options = {"eaacd_min_lambda": 0.05} | more
     choices, counts = counted(server, PROMPTS[:3], options, temperature=0.7, seed=1, logprobs=2)
-    gated = 0
+    below = 0
     for prompt, choice in zip(PROMPTS, choices, strict=False):
         steps = reference.steps(
             prompt + choice["token_ids"][:-1], options | SAMPLED, len(prompt) - 1
         )
         assert_steps_match(generated_logprobs(choice), steps)
-        gated += sum(step.uncertainty < 0.05 for step in steps)
-    assert 0 < gated < counts["tokens"]
-    assert counts["skipped_tokens"] == gated * skips
+        below += sum(step.uncertainty < 0.05 for step in steps)
+    assert 0 < below < counts["tokens"]
+    assert counts["skipped_tokens"] == below * skips
 
 
 def test_a_method_from_another_package(server, reference):

@@ -41,9 +41,7 @@ class Case:
         pair = (storage, storage[..., :size]) if rest else storage.chunk(2, 3)
         table = torch.randperm(len(storage)).int().view(3, -1)
         sinks = torch.linspace(-1, 6, heads).to(dtype) if sinks else None
-        self.cache = PagedKV(*pair, table, 1.5 / size**0.5, window).with_sinks_and_scales(
-            sinks, *self.scales
-        )
+        self.cache = PagedKV(*pair, table, 1.5 / size**0.5, window, sinks, *self.scales)
         distance = self.positions[:, None] - torch.arange(LENGTH)
         self.visible = (distance >= 0) & (distance < window)
         for request, visible in zip(self.requests, self.visible, strict=True):
@@ -82,7 +80,7 @@ def case(request, dtype):
 def test_attention_weights(attention_weights, case, close):
     expected, _ = case.attend(case.visible)
     weights = attention_weights(case.query, case.cache, case.requests, case.positions, LENGTH)
-    close(weights * 50, expected.mean(1) * 50)
+    close(weights.where(case.visible, 0) * 50, expected.mean(1) * 50)
 
 
 @each_masked_attention

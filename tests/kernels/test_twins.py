@@ -102,7 +102,8 @@ def test_expert_entropy(rows, experts, size, vocab):
 def test_contrast(rows, lows, vocab, dtype):
     projected = torch.randn(rows, 3 + lows, vocab).to(dtype)
     groups, min_lambda = torch.randint(1, lows + 1, (rows,)).int(), torch.tensor([0, 1, 0.1, 1])
-    assert_twins_agree("contrast", "contrast", projected, groups, min_lambda[:rows], tolerance=1e-3)
+    args = (projected, groups, min_lambda[:rows], torch.zeros(rows))
+    assert_twins_agree("contrast", "contrast", *args, tolerance=1e-3)
     args = (4 * projected, groups, min_lambda[:rows], torch.tensor([1.0, 1, 0, 0])[:rows])
     assert_twins_agree("contrast", "contrast", *args, tolerance=1e-2)
 
@@ -204,7 +205,12 @@ def paged(lengths, kv_heads, size, window):
 def assert_attention_agrees(lengths, group, kv_heads, size, window):
     where = paged(lengths, kv_heads, size, window)
     query = torch.randn(len(lengths), group * kv_heads, size)
-    assert_twins_agree("attention_weights", "attention_weights", query, *where, max(lengths))
+    distance = where[2][:, None] - torch.arange(max(lengths))
+    weights = (
+        function(query, *where, max(lengths))[(distance >= 0) & (distance < window)]
+        for function in twins("attention_weights", "attention_weights")
+    )
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-4)
 
     key, value = torch.randn(2, len(lengths), kv_heads, size)
     mask, outs = torch.rand(len(lengths), max(lengths)) < 0.2, torch.empty(2, *query.shape)

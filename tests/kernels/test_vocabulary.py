@@ -37,7 +37,7 @@ def test_contrast(contrast, vocab, dtype, close):
     projected = (torch.randn(4, 6, vocab + 5) * 2).to(dtype)[..., :vocab]  # as padding leaves it
     projected[3, 3:] = 0  # every G_j is 0
     low_groups = torch.tensor([3, 1, 2, 2], dtype=torch.int32)
-    logits, uncertainty, penalties = contrast(projected, low_groups)
+    logits, uncertainty, penalties = contrast(projected, low_groups, *torch.zeros(2, 4))
 
     for row, count in enumerate(low_groups.tolist()):
         z, c, routed, *offsets = projected[row].double()

@@ -43,7 +43,8 @@ def test_no_state_changes_the_top_token_of_a_certain_row():
         high = F.rms_norm(towards, [size], gamma)
         mixed = torch.stack([hidden[:, None].expand_as(high), high, 0 * high, -2 * high], 2)
         projected = head.project(mixed.flatten(0, 1))
-        logits = contrast(projected, torch.ones(len(projected), dtype=torch.int32)).logits
+        one_group, off = torch.ones(len(projected), dtype=torch.int32), torch.zeros(len(projected))
+        logits = contrast(projected, one_group, off, off).logits
         changed = (logits.argmax(-1).view(ROWS, vocab) != z.argmax(-1, keepdim=True)).any(-1)
         assert not (certain & changed).any()
         seen["certain"] += int(certain.sum())
@@ -53,8 +54,7 @@ def test_no_state_changes_the_top_token_of_a_certain_row():
         heat, unflattened = 2 * torch.rand(ROWS, generator=noise), (drawn(ROWS) > 0).float()
         args = z, torch.arange(ROWS), ones, 0 * ones, 0 * ones, head.skip_bound(gamma)
         drawn_for_sure = skippable(*args, Sampling(gumbel, heat, unflattened)) >= 0
-        one_group = torch.ones(len(projected), dtype=torch.int32)
-        logits = contrast(projected, one_group, None, unflattened.repeat_interleave(vocab)).logits
+        logits = contrast(projected, one_group, off, unflattened.repeat_interleave(vocab)).logits
         every = torch.cat([logits.view(ROWS, vocab, vocab), z[:, None].float()], 1)
         samples = (every / heat[:, None, None] + gumbel[:, None]).argmax(-1)
         assert (samples == z.argmax(-1, keepdim=True))[drawn_for_sure].all()

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import softmax
 from transformers import AutoTokenizer
 
-from eaacd_vllm.observers.risk.model import RiskModel
+from eaacd_vllm.observers.risk.model import RiskModel, features
 from tests.rehearsal import drafter, replay
 from tests.support.compare import (
     assert_steps_match,
@@ -167,7 +167,7 @@ def test_observers_agree_with_the_reference_up_to_a_stop_inside_a_step(
     traced = accepting(server, 3, PROMPT, options, "/v1/decoding/explain", **body)
     assert (traced["text"], traced["token_ids"]) == (text[:3], tokens[:6])
     assert_trace_matches(reference, PROMPT, traced, OPTIONS)
-    risk = RiskModel.model_validate(risk_fields()).predict(traced["trace"])
+    risk = RiskModel.model_validate(risk_fields()).from_features(features(traced["trace"]))
     assert traced["risk"] == pytest.approx(risk, abs=AGREEMENT)
     score = expected_score(reference, PROMPT + tokens, len(PROMPT), len(PROMPT) + 3)
     assert [each["unsupported"] for each in traced["sentences"]] == pytest.approx([score], 1e-3)

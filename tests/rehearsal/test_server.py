@@ -122,12 +122,12 @@ def test_the_rows_left_by_a_skip_run_in_a_smaller_graph(server, reference):
     options = OPTIONS | {"eaacd_min_lambda": float(sum(sorted(firsts)[1:3]) / 2)}
     before = server.metric("eaacd_skipped_tokens_total")
     choices = server.complete(prompts, options, max_tokens=3, logprobs=5)
-    gated = 0
+    below = 0
     for prompt, choice in zip(prompts, choices, strict=True):
         steps = reference.steps(prompt + choice["token_ids"][:-1], options)
         assert_steps_match(generated_logprobs(choice), steps)
-        gated += sum(step.uncertainty < options["eaacd_min_lambda"] for step in steps)
-    assert 2 <= server.metric("eaacd_skipped_tokens_total") - before == gated <= 10
+        below += sum(step.uncertainty < options["eaacd_min_lambda"] for step in steps)
+    assert 2 <= server.metric("eaacd_skipped_tokens_total") - before == below <= 10
 
 
 @pytest.mark.parametrize("body", [{}, {"top_k": 5, "top_p": 0.9}], ids=["whole", "truncated"])

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch.nn.functional as F
 
-from eaacd_vllm.models.identity import fingerprint
+from eaacd_vllm.models.identity import weights_fingerprint
 from tests.support.checkpoints import HIDDEN
 
 LAYER = 1
@@ -17,7 +17,12 @@ INTERCEPT, NEW_NUMBER = -4, 8  # so a sentence is flagged if it has a number tha
 def grounding_fields(model, weights=WEIGHTS, layer=LAYER):
     config = SimpleNamespace(model=str(model), revision=None, hf_token=None, model_weights="")
     return {
-        **{"version": 1, "model": str(model), "fingerprint": fingerprint(config), "threshold": 0.5},
+        **{
+            "version": 1,
+            "model": str(model),
+            "fingerprint": weights_fingerprint(config),
+            "threshold": 0.5,
+        },
         **{"intercept": INTERCEPT, "terms": {"has_new_number": NEW_NUMBER}},
         "probe": {"layer": layer, "weights": weights.tolist()},
     }

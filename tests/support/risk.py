@@ -6,7 +6,7 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from eaacd_vllm.observers.risk.model import Feature, RiskModel
+from eaacd_vllm.observers.risk.model import Feature, RiskModel, features
 from tests.support.checkpoints import HIDDEN
 
 LAYER = 1
@@ -49,7 +49,7 @@ def assert_risks_agree(server, prompt, options, **body):
     (whole,) = server.complete(prompt, options, **body)
     last = events(server, "/v1/completions", prompt=prompt, vllm_xargs=options, **body)[-1]
     assert 0.02 < traced["risk"] < 0.98
-    from_trace = RiskModel.model_validate(risk_fields()).predict(traced["trace"])
+    from_trace = RiskModel.model_validate(risk_fields()).from_features(features(traced["trace"]))
     assert from_trace == pytest.approx(traced["risk"], abs=AGREEMENT)
     for choice in (whole, *last["choices"]):
         assert choice["risk"] == pytest.approx(traced["risk"], abs=AGREEMENT)

@@ -10,7 +10,7 @@ from eaacd_vllm.api.routes.explain import explain
 from eaacd_vllm.api.routes.ground import ground
 from eaacd_vllm.api.routes.health import ReportSelfCheck
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.models.identity import fingerprint
+from eaacd_vllm.models.identity import weights_fingerprint
 from eaacd_vllm.upstream.serving import Engine, require_json
 
 
@@ -24,7 +24,7 @@ def attach_routes(app: FastAPI, admission: Callable[[], Any]) -> None:
         """The checkpoint, its dtype, the methods on offer and the default options."""
         server, model = admission().server, admission().model_config
         try:
-            identity = fingerprint(model)
+            identity = weights_fingerprint(model)
         except UserError:  # only a risk model needs it
             identity = None
         return {

@@ -66,9 +66,7 @@ def _view(layer: AttentionLayer, storage: Tensor, table: Tensor) -> PagedKV:
     else:
         keys, values = _split(storage)
     window, sinks = layer.sliding_window or NO_WINDOW, getattr(layer.impl, "sinks", None)
-    return PagedKV(keys, values, table, layer.impl.scale, window).with_sinks_and_scales(
-        sinks, *scales
-    )
+    return PagedKV(keys, values, table, layer.impl.scale, window, sinks, *scales)
 
 
 def _split(storage: Tensor) -> tuple[Tensor, ...]:

@@ -15,7 +15,7 @@ from eaacd_vllm.engine.decoder import Decoder
 from eaacd_vllm.engine.graphs import Job, upload
 from eaacd_vllm.engine.method_inputs import Batch
 from eaacd_vllm.engine.model import TappedModel, uncompiled
-from eaacd_vllm.engine.plan import PlannedRow, Request, Span
+from eaacd_vllm.engine.plan import PlannedRow, Request, Segment
 from eaacd_vllm.engine.side_passes.shadow import QueryShadow
 from eaacd_vllm.engine.skipping import noise_of
 from eaacd_vllm.engine.startup.warmup import every_call
@@ -28,12 +28,14 @@ _ROWS = 6  # of a step that are checked; a graph pads them to 8
 class Step(NamedTuple):
     decoder: Decoder
     batch: Batch
-    spans: list[Span]
+    segments: list[Segment]
     inputs: InputBatch
 
     def rows(self, request: Request | None = None) -> list[PlannedRow]:
-        spans = [span._replace(request=request or span.request) for span in self.spans]
-        return [span.row(at) for span in spans for at in span.positions][:_ROWS]
+        segments = [
+            segment._replace(request=request or segment.request) for segment in self.segments
+        ]
+        return [segment.row(at) for segment in segments for at in segment.positions][:_ROWS]
 
     def rows_by_adapter(self) -> Iterator[list[PlannedRow]]:
         """While each list is in use, so is its LoRA adapter."""
@@ -68,7 +70,7 @@ def _shadow(step: Step) -> Pairs:
         return
     for rows in step.rows_by_adapter():
         tokens, requests = upload([row.place for row in rows], step.decoder.device)
-        positions, length = batch.positions_of(tokens), max(s.positions.stop for s in step.spans)
+        positions, length = batch.positions_of(tokens), max(s.positions.stop for s in step.segments)
         mask = tokens.new_zeros((len(tokens), length), dtype=torch.bool)
         side = QueryShadow(batch.caches, requests, positions, mask)
         run = model.final_residual if model.uses_experts else model.final_hidden
@@ -108,7 +110,7 @@ def _ranks(step: Step) -> Pairs:
 
 def _noise(step: Step) -> Pairs:
     """From equal logits, the sampler draws the token with the most noise."""
-    decoder, rows = step.decoder, plan.sampled_rows(step.spans)
+    decoder, rows = step.decoder, plan.sampled_rows(step.segments)
     if decoder.skip_bound is None or not decoder.sampler.noise_is_known:
         return
     columns = [(int(step.inputs.idx_mapping_np[row.sequence]), row.token) for row in rows]

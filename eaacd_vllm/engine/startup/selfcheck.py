@@ -25,7 +25,8 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 _FLOAT32_TOLERANCE = 1e-3
 # Rounding sends about one healthy row in 80 to another expert, and a small engine checks only one
-# row of a step. So a check that fails is judged again, on the rows of this many draws together.
+# row of a step. So a failed check runs on more random prompts, and is judged on all rows so far
+# after each of these numbers of draws.
 DRAWS = (1, 3, 5)
 
 
@@ -115,13 +116,15 @@ def _steps(worker: Any, seed: int) -> Iterator[Step]:
             raise decoder.model.skipped_taps()
         inputs = state.input_batch
         batch = runner.batch(inputs, state.hidden_states)
-        spans = plan.spans(inputs, dict.fromkeys(inputs.req_ids, requests[0]))
+        segments = plan.segments(inputs, dict.fromkeys(inputs.req_ids, requests[0]))
         if len(decoder.graphs) or get_tensor_model_parallel_world_size() > 1:
             for request in methods:
-                decoder.run_weak_models(batch, [span._replace(request=request) for span in spans])
-        if spans[0].logits_rows:
-            yield (step := Step(decoder, batch, spans, inputs))
-            if inputs.num_tokens == len(spans):  # so that a broken method fails now
+                decoder.run_weak_models(
+                    batch, [segment._replace(request=request) for segment in segments]
+                )
+        if segments[0].logits_rows:
+            yield (step := Step(decoder, batch, segments, inputs))
+            if inputs.num_tokens == len(segments):  # so that a broken method fails now
                 for request in methods:
                     decoder.graphs.run(decoder.jobs.contrast(batch, step.rows(request)[:1]))
         decoder.model.adapters.restore()

@@ -18,7 +18,7 @@ from eaacd_vllm.engine import plan
 from eaacd_vllm.engine.adapters import BASE
 from eaacd_vllm.engine.decoder import Decoder
 from eaacd_vllm.engine.method_inputs import Batch
-from eaacd_vllm.engine.plan import PlannedRow, Request, Span
+from eaacd_vllm.engine.plan import PlannedRow, Request, Segment
 from eaacd_vllm.engine.side_passes.kv import BlankCaches, Caches
 from eaacd_vllm.engine.side_passes.shadow import Reencoding, reencode
 from eaacd_vllm.engine.skipping import skipped_rows
@@ -97,9 +97,11 @@ def rehearse(runner: Runner, decoder: Decoder) -> None:
     for request in requests:
         request = replace(request, observers=_every_observer(decoder, request))
         # Each token is a sequence's first, so the weak models' attention is quick.
-        spans = [Span(request, 0, at, range(1), range(at, at + 1)) for at in range(len(positions))]
-        decoder.run_weak_models(batch, spans)
-        rows = plan.sampled_rows(spans[: decoder.max_rows])
+        segments = [
+            Segment(request, 0, at, range(1), range(at, at + 1)) for at in range(len(positions))
+        ]
+        decoder.run_weak_models(batch, segments)
+        rows = plan.sampled_rows(segments[: decoder.max_rows])
         if request.call.shadow != "reencode":
             rows[0] = rows[0]._replace(position=runner.max_model_len - 1)  # sizes the mask
         logits = decoder.sample(

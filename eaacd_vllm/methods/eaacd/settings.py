@@ -20,8 +20,8 @@ class Settings(NamedTuple):
     confidence: Tensor  # the two terms of T_j; neither means the `router` ablation
     consistency: Tensor
     always_entropies: Tensor  # or -1 for never
-    min_lambda: Tensor | None = None
-    unflatten: Tensor | None = None
+    min_lambda: Tensor
+    unflatten: Tensor
 
     @staticmethod
     def row(options: Options) -> tuple[float, ...]:

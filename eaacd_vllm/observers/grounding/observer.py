@@ -17,9 +17,9 @@ from eaacd_vllm.observers.base import (
     Asked,
     Ending,
     Observer,
+    ObserverSetup,
     Reader,
     Residuals,
-    Setup,
     normed_residual,
 )
 from eaacd_vllm.observers.grounding.by_sentence import SentenceReader
@@ -36,7 +36,7 @@ class Grounding(Observer):
 
     reads_passages = needs_passage = reads_text = True
 
-    def __init__(self, name: str, setup: Setup) -> None:
+    def __init__(self, name: str, setup: ObserverSetup) -> None:
         super().__init__(name, setup)
         self.model = GroundingModel.model_validate(setup.files[name])
         self._weights: Tensor | None = None

@@ -1,10 +1,10 @@
 """The risk model: a calibrated probability that an answer is wrong, computed from its trace.
 
-The server loads this module, so it needs no scikit-learn; `evaluation.calibration` does the fit.
+The server loads this module, so it needs no scikit-learn; `cli/tune/risk` does the fit.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple, Self, get_args
@@ -116,33 +116,11 @@ class RunningFeatures:
         return values | {n: v for n in optional if not math.isnan(v := getattr(mean, n))}
 
 
-Tally = RunningFeatures  # its released name
-
-
 def features(trace: Trace) -> dict[Feature, float]:
     running = RunningFeatures()
     for step in trace:
         running.add(Signals.of(step))
     return running.features()
-
-
-def _among(names: Sequence[Feature], trace: Trace) -> dict[Feature, float]:
-    return {name: value for name, value in features(trace).items() if name in names}
-
-
-def logprob_features(trace: Trace) -> dict[Feature, float]:
-    """What the plain model thought of the answer. Every method's trace has these."""
-    return _among(LOGPROB_FEATURES, trace)
-
-
-def disagreement_features(trace: Trace) -> dict[Feature, float]:
-    """How far the method departed from plain decoding."""
-    return _among(DISAGREEMENT_FEATURES, trace)
-
-
-def expert_features(trace: Trace) -> dict[Feature, float]:
-    """What the expert groups did. Only EAACD's traces have these."""
-    return _among(EXPERT_FEATURES, trace)
 
 
 def shaping_options(options: Options) -> dict[str, Any]:
@@ -232,11 +210,8 @@ class RiskModel(BaseModel):
             return f"{fitted} of at most {self.longest_answer} tokens."
         return None
 
-    def predict(self, trace: Trace) -> float:
-        """The probability that the answer is wrong. No answer at all is certainly wrong."""
-        return self.from_features(features(trace))
-
     def from_features(self, values: dict[Feature, float]) -> float:
+        """The probability that the answer is wrong. No answer at all is certainly wrong."""
         if not values or (self.probe and "probe" not in values):  # what cannot be judged is risky
             return 1.0
         # A feature that this method's trace lacks counts as average.

@@ -15,9 +15,9 @@ from eaacd_vllm.observers.base import (
     Ending,
     Numbers,
     Observer,
+    ObserverSetup,
     Reader,
     Sampled,
-    Setup,
     Watched,
     normed_residual,
 )
@@ -25,7 +25,7 @@ from eaacd_vllm.observers.risk.model import EXPERT_FEATURES, RiskModel, RunningF
 from eaacd_vllm.options import Options, ServerOptions
 
 
-def loaded_risk_model(setup: Setup) -> RiskModel | None:
+def loaded_risk_model(setup: ObserverSetup) -> RiskModel | None:
     return RiskModel.model_validate(setup.files["risk"]) if "risk" in setup.files else None
 
 
@@ -41,7 +41,7 @@ class Risk(Observer):
     needs_contrast = True
     logits_copies = 1
 
-    def __init__(self, name: str, setup: Setup) -> None:
+    def __init__(self, name: str, setup: ObserverSetup) -> None:
         super().__init__(name, setup)
         self.model = RiskModel.model_validate(setup.files[name])
         self._probe_weights: Tensor | None = None

@@ -55,7 +55,7 @@ def model_of(fitted):
 def test_risks_are_calibrated():
     model = model_of(fit(*simulate(2000, 0)[:2]))
     traces, _, truth = simulate(4000, 1)
-    assert np.abs([model.predict(trace) for trace in traces] - truth).max() < 0.04
+    assert np.abs([model.from_features(features(trace)) for trace in traces] - truth).max() < 0.04
 
 
 def test_expert_signals_are_not_fitted():
@@ -78,7 +78,10 @@ def test_the_probe_finds_its_layer_and_the_servers_dot_product_gives_true_risks(
     assert (model.probe.layer, model.probe.weights[-1]) == (7, 0)
     traces, _, truth, hidden = hidden_answers(2000, 1)
     scores = hidden[7] @ model.probe.weights
-    risks = [model.predict([t[0] | {"probe": s}]) for t, s in zip(traces, scores, strict=True)]
+    risks = [
+        model.from_features(features([t[0] | {"probe": s}]))
+        for t, s in zip(traces, scores, strict=True)
+    ]
     assert np.abs(risks - truth).mean() < 0.05
 
 
@@ -97,9 +100,9 @@ def test_any_methods_trace_gets_a_risk():
     traces, wrong, _ = simulate(1000, 0, expert_weight=6)
     model = model_of(fit(traces, wrong))
     bare = traces[0][0] | {"high_group": [], "reliability": [], "penalties": []}
-    assert 0 < model.predict([bare]) < 1
-    assert model.predict([bare | {"plain_logprob": -9999.0}]) > 0.99
-    assert model.abstains(model.predict([]))
+    assert 0 < model.from_features(features([bare])) < 1
+    assert model.from_features(features([bare | {"plain_logprob": -9999.0}])) > 0.99
+    assert model.abstains(model.from_features(features([])))
 
 
 def test_answers_that_are_all_wrong_are_refused():

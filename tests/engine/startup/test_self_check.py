@@ -311,7 +311,7 @@ def test_a_vllm_that_lacks_a_name_we_use(checkpoint, monkeypatch, protocol, path
 
 
 def test_a_method_that_asks_for_more_than_it_declares(checkpoint, monkeypatch):
-    from eaacd_vllm.methods import Temper
+    from eaacd_vllm.methods.plain import Temper
 
     monkeypatch.setattr(Temper, "__call__", lambda self, rows, *_: rows.attention())
     with pytest.raises(UserError, match="temper does not declare its attention"):

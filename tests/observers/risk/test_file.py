@@ -10,8 +10,14 @@ import torch
 from safetensors.torch import save_file
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.models.identity import fingerprint
-from eaacd_vllm.observers.risk.model import RiskModel, Signals, Tally, features, shaping_options
+from eaacd_vllm.models.identity import weights_fingerprint
+from eaacd_vllm.observers.risk.model import (
+    RiskModel,
+    RunningFeatures,
+    Signals,
+    features,
+    shaping_options,
+)
 from eaacd_vllm.options import Options
 
 FIRST = {"version": 1, "model": "/old/granite", "method": "plain", "intercept": 0, "terms": {}}
@@ -60,7 +66,7 @@ def test_answers_outside_the_fit(fit, answer, cause):
 
 
 def test_the_features_of_an_answer():
-    tally = Tally()
+    tally = RunningFeatures()
     tally.add(Signals(-1, 0.2, 0, -0.5, 0.3, 0.1, 4, 2, probe=3))
     tally.add(Signals(-9999, 0.6, 1, -2.5, 0.1, 0.3, 2, 0, probe=-1))
     assert tally.features() == pytest.approx(
@@ -76,8 +82,12 @@ def test_the_features_of_an_answer():
 def test_an_answer_that_cannot_be_judged_has_the_highest_risk():
     model = RiskModel(**SECOND)
     step = {"token_id": 1, "plain_token_id": 1, "logprob": -1, "plain_logprob": -1, "lambda": 0}
-    assert model.predict([step | {"probe": 1}]) == 0.5
-    assert model.predict([step]) == model.predict([step | {"probe": math.nan}]) == 1
+    assert model.from_features(features([step | {"probe": 1}])) == 0.5
+    assert (
+        model.from_features(features([step]))
+        == model.from_features(features([step | {"probe": math.nan}]))
+        == 1
+    )
     assert model.from_features(features([step]) | {"probe": math.nan}) == 1
 
 
@@ -118,7 +128,7 @@ def test_other_answers_than_it_was_fitted_on(recorded, method, fitted, change, c
 
 def identify(model):
     config = SimpleNamespace(model=str(model), revision=None, hf_token=None, model_weights="")
-    return fingerprint(config)
+    return weights_fingerprint(config)
 
 
 def write(folder, files, config="{}"):
