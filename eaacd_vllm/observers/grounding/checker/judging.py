@@ -1,0 +1,97 @@
+"""From claims and their sources to verdicts, in this process."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.observers.fitted import logistic
+from eaacd_vllm.observers.grounding.checker.claims import Claim
+from eaacd_vllm.observers.grounding.checker.evidence import Evidence, Index, Quote
+from eaacd_vllm.observers.grounding.checker.file import CheckerFile
+
+if TYPE_CHECKING:
+    from eaacd_vllm.observers.grounding.checker.model import Output
+
+EVIDENCE_TOKENS = 130
+EXTRA_FEATURES = 4  # those that follow the hidden states
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Show `citations` only if the sentence is not flagged, and `conflicts` only if it is."""
+
+    unsupported: float
+    contradicted: bool
+    citations: list[Quote]
+    conflicts: list[Quote]
+
+    @classmethod
+    def of_parts(cls, parts: Sequence["Verdict"]) -> "Verdict":
+        worst = max(parts, key=lambda part: (part.unsupported, part.contradicted))
+        quotes = [quote for part in parts for quote in part.citations]
+        citations = [*dict.fromkeys(quotes)] if all(part.citations for part in parts) else []
+        return cls(worst.unsupported, worst.contradicted, citations, worst.conflicts)
+
+
+def features(evidence: Evidence, output: "Output") -> NDArray:
+    extra = output.entailment, output.contradiction, evidence.new_words, evidence.new_number
+    return np.append(output.states, extra)
+
+
+class Checker:
+    def __init__(self, file: CheckerFile, device: str = "cpu", dtype: str | None = None) -> None:
+        from eaacd_vllm.observers.grounding.checker.model import EntailmentModel
+
+        self.model = EntailmentModel(file.model, file.revision, device, dtype)
+        lines = file.head.unsupported, file.head.contradicted, file.head.makes_claim
+        if {len(line.weights) for line in lines} != {self.model.width + EXTRA_FEATURES}:
+            raise UserError(
+                f"The checker's head was not fitted on {file.model}, whose states have another "
+                "size: fit one with `eaacd tune --checker`."
+            )
+        self._weights = np.array([line.weights for line in lines])
+        self._intercepts = np.array([line.intercept for line in lines])
+
+    def judge(self, items: Sequence[tuple[Sequence[str], Claim]]) -> list[Verdict]:
+        """The first of each pair is the texts of the claim's sources."""
+        places: dict[tuple[str, ...], list[int]] = {}
+        for place, (sources, _) in enumerate(items):
+            places.setdefault(tuple(sources), []).append(place)
+        indexes = {n: index for key, own in places.items() for index in [Index(key)] for n in own}
+        return self.judge_indexed([(indexes[n], claim) for n, (_, claim) in enumerate(items)])
+
+    def judge_indexed(self, items: Sequence[tuple[Index, Claim]]) -> list[Verdict]:
+        parts = [
+            [(index, small) for part in claim.parts() for small in self.model.fitting(part)]
+            for index, claim in items
+        ]
+        verdicts = iter(self._judge_parts([part for each in parts for part in each]))
+        return [Verdict.of_parts([*islice(verdicts, len(each))]) for each in parts]
+
+    def _judge_parts(self, items: list[tuple[Index, Claim]]) -> list[Verdict]:
+        claims = [claim for _, claim in items]
+        found = [index.find(claim, EVIDENCE_TOKENS, self.model.count) for index, claim in items]
+        outputs = self.model.read([(e.text, c) for e, c in zip(found, claims, strict=True)])
+        verdicts, citing = [], []
+        for place, (evidence, output) in enumerate(zip(found, outputs, strict=True)):
+            log_odds = self._weights @ features(evidence, output) + self._intercepts
+            if np.isnan(log_odds).any():
+                raise FloatingPointError("The checker's model gave a state that is not a number.")
+            unsupported, conflicting, makes_claim = log_odds.tolist()
+            contradicted = conflicting > 0 and bool(evidence.text)
+            conflicts = evidence.quotes if contradicted else []
+            verdicts.append(Verdict(logistic(unsupported), contradicted, [], conflicts))
+            if makes_claim > 0 and output.entailment > 0 and evidence.quotes:
+                citing.append(place)
+        # The quotes must entail the claim by themselves, so the model reads them alone.
+        again = [place for place in citing if found[place].quoted != found[place].text]
+        alone = self.model.read([(found[place].quoted, claims[place]) for place in again])
+        refused = {n for n, output in zip(again, alone, strict=True) if output.entailment <= 0}
+        for place in set(citing) - refused:
+            verdicts[place].citations.extend(found[place].quotes)
+        return verdicts
