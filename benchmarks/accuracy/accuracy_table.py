@@ -39,7 +39,7 @@ def main(output: Path) -> None:
     rows = [row(task, method) for task in tasks for method in task.methods]
     print(tabulate(rows, header, tablefmt="github", disable_numparse=True))
     print(f"\n{verdict(tasks)}")
-    plots.save(plots.differences(tasks), reports[0].model, output / "results.png")
+    (output / "results.png").write_bytes(plots.png(plots.differences(tasks), reports[0].model))
 
 
 if __name__ == "__main__":

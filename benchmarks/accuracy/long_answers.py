@@ -97,7 +97,7 @@ def main() -> None:
     answerable = (data.items[index] for index in data.sample if data.items[index].answerable)
     items = list({item.passage: item for item in answerable}.values())[: args.passages]
     client = Client(args.url, args.api_key)
-    journal = Journal(args.output, client.setup)
+    journal = Journal(args.output, client.origin)
 
     def ask(kind: str, method: Contender, item: Item) -> Json:
         body = {"model": client.info.name} | request(kind, item, method)

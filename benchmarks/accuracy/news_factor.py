@@ -36,7 +36,9 @@ def main() -> None:
     data = dataset.load(TASKS["news_factor"], args.data)
     data = data.fair(data.sample[ALREADY_SEEN:][: args.limit])
     with Client(args.url, args.api_key) as client:
-        runner = TaskRunner(client, Journal(args.output, client.setup), 24, max_context=MAX_CONTEXT)
+        runner = TaskRunner(
+            client, Journal(args.output, client.origin), 24, max_context=MAX_CONTEXT
+        )
         (result,) = summarise(data, runner.run(data, parse_methods(["temper", "eaacd"])))
     display.show_task(result)
     print(verdict([result]))

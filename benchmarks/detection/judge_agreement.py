@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.detection.support_answers import labelled
 from benchmarks.harness import print_table, save
 from eaacd_vllm.cli.common import stats
-from eaacd_vllm.cli.common.client import Setup
+from eaacd_vllm.cli.common.client import Origin
 from eaacd_vllm.cli.common.journal import Journal
 from eaacd_vllm.cli.eval.data.item import Item
 from eaacd_vllm.cli.eval.data.tasks import TASKS
@@ -28,7 +28,7 @@ def main() -> None:
     args, task = parser.parse_args(), replace(TASKS["custom"], unanswerable=True)
     graded = [row for row in labelled() if "grade" in row]
     cases = [(Item(r["question"], answers=tuple(r["accepted"])), r["answer"]) for r in graded]
-    judge, journal = Judge(args.url, None, None), Journal(args.output, Setup(None, None))
+    judge, journal = Judge(args.url, None, None), Journal(args.output, Origin(None, None))
     with ThreadPool(32) as pool:
         judged = pool.starmap(lambda item, text: judge.verdict(item, text, journal), cases, 1)
     matched = [grade_answer(task, item, Reply(text, 0, 0)).kind for item, text in cases]

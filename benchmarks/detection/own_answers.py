@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, required=True)
     args = parser.parse_args()
     with Client(args.url, args.api_key) as client:
-        reading = Reading(client, Journal(args.journal, client.setup))
+        reading = Reading(client, Journal(args.journal, client.origin))
         sources = ragtruth.load(args.data, command.DEFAULT_LIMIT)
         table, found = fit.Table.of(command.read(reading, sources, 16)), help_desk(reading)
     own, rows = fit.Table.of(found), []

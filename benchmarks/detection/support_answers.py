@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, required=True)
     args, by_id = parser.parse_args(), articles()
     with Client(args.url, args.api_key) as client, ThreadPool(48) as pool:
-        reading = Reading(client, Journal(args.output, client.setup))
+        reading = Reading(client, Journal(args.output, client.origin))
 
         def answered(row: dict[str, str]) -> str:
             answer = reading.answer(chat(by_id[row["article"]], row["question"]), MAX_TOKENS)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from eaacd_vllm.cli.common.client import printable
+from eaacd_vllm.cli.common.terminal import printable
 from eaacd_vllm.errors import UserError
 
 COMMANDS = {
@@ -19,7 +19,6 @@ COMMANDS = {
     "endorse": "answer a question with Self-Endorsement",
 }
 EVAL_EXTRA = {
-    "bs4",
     "datasets",
     "lm_eval",
     "matplotlib",

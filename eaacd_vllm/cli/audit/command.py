@@ -12,11 +12,11 @@ from eaacd_vllm.cli.audit.judging import NO_PASSAGE, Judged, judge_all
 from eaacd_vllm.cli.audit.logs import SYNONYMS, LogReader
 from eaacd_vllm.cli.audit.results import Audit, Surveyed
 from eaacd_vllm.cli.audit.survey import rate
-from eaacd_vllm.cli.common.client import Client, Setup, add_server_arguments, printable
+from eaacd_vllm.cli.common import flags
+from eaacd_vllm.cli.common.client import Client, Origin, add_server_arguments
 from eaacd_vllm.cli.common.journal import Journal
-from eaacd_vllm.cli.common.warning import Warnings
-from eaacd_vllm.cli.eval import arguments
-from eaacd_vllm.cli.eval.report import sheet
+from eaacd_vllm.cli.common.terminal import Warnings, printable
+from eaacd_vllm.cli.tables import sheet
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.options import parse_options
 
@@ -24,7 +24,7 @@ _MOST_CAUSES = 8  # of replies that were not judged, in the summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, share, at_least = parser.add_argument, arguments.share, arguments.at_least
+    add, share, at_least = parser.add_argument, flags.share, flags.at_least
     add("log", type=Path, help="chats, requests with their responses, or a table of replies")
     add("--output", type=Path, required=True, metavar="DIR", help="use it again to resume")
     add_server_arguments(parser)
@@ -33,14 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--passage-tag", metavar="NAME", help="passages stand between <NAME> and </NAME>")
     add(
         "--column",
-        type=arguments.column_of(SYNONYMS),
+        type=flags.column_of(SYNONYMS),
         nargs="+",
         action="extend",
         metavar="ROLE=HEADER",
         help=", ".join(SYNONYMS),
     )
     add("--system", metavar="TEXT|@FILE", help="the bot's system prompt, for a table's rows")
-    add("--encoding", type=arguments.encoding, help="such as cp1251 (default: UTF-8)")
+    add("--encoding", type=flags.encoding, help="such as cp1251 (default: UTF-8)")
     add = parser.add_argument_group("marks and limits").add_argument
     add("--picks", type=at_least(10), default=50, metavar="N", help="to mark (default: 50)")
     add("--seed", type=at_least(0), default=0, help="of the picks (default: 0)")
@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     warn = Warnings()
     parse_options({"passage_tag": args.passage_tag})
-    system = args.system and arguments.system_prompt(args.system, warn)
+    system = args.system and flags.text_or_file("--system", args.system, warn)
     marks = sheet.load_marks(args.output, args.marks, output.SPELLINGS)
     reader = LogReader(dict(args.column or ()), args.passage_tag, system, args.encoding, warn)
     log = reader.read(args.log)
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
                 f"The server at {client.url} cannot judge sentences: give it a grounding_model in "
                 "--decoding-config. `eaacd tune --grounding` fits one."
             )
-        setup = Setup(client.info.dtype, None, client.info.fingerprint)  # without generating
+        setup = Origin(client.info.dtype, None, client.info.fingerprint)  # without generating
         journal = Journal(args.output, setup, warn)
         everything = judge_all(client, journal, log, args.concurrency)
     judged, left_out = ([x for x in everything if bool(x.fault) == side] for side in (False, True))

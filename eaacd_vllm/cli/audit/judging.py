@@ -1,17 +1,14 @@
 """Has the server judge each logged reply. Every result goes through the journal."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from multiprocessing.pool import ThreadPool
 
 import requests
-from tqdm import tqdm
 
 from eaacd_vllm.cli.audit.logs import Logged
 from eaacd_vllm.cli.common.client import Client, Json, ServerError
 from eaacd_vllm.cli.common.journal import Journal, key_of
-from eaacd_vllm.cli.eval.run.runner import resumable
+from eaacd_vllm.cli.common.progress import resumable_map
 
 TOO_LONG, NO_PASSAGE = "it is too long for the server", "it has no passage"
 
@@ -49,9 +46,7 @@ def judge_all(
                 return Judged(logged, fault=_fault(error))
         return Judged(logged, journal[key][0]["sentences"])
 
-    with resumable(), ThreadPool(min(concurrency, len(log))) as pool:
-        jobs = pool.imap(judge, log)
-        return list(tqdm(jobs, total=len(log), desc="replies", file=sys.stderr, smoothing=0))
+    return resumable_map(judge, log, concurrency, "replies")
 
 
 def _fault(error: ServerError) -> str:

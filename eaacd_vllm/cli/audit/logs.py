@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from eaacd_vllm.cli.common.client import Json
-from eaacd_vllm.cli.common.warning import Warn
-from eaacd_vllm.cli.eval.data.item import digest
-from eaacd_vllm.cli.tables import columns, files, layouts, tables
+from eaacd_vllm.cli.common.journal import digest
+from eaacd_vllm.cli.common.terminal import Warn
+from eaacd_vllm.cli.tables import columns, formats, layouts
 from eaacd_vllm.cli.tables.columns import Columns
 from eaacd_vllm.cli.tables.layouts import is_chat, message_text, with_usual_role
-from eaacd_vllm.cli.tables.tables import Record
+from eaacd_vllm.cli.tables.rows import NoHeader, Record
 from eaacd_vllm.cli.tune.grounding.reading import SYSTEM
 from eaacd_vllm.options import MARKS
 
@@ -80,8 +80,8 @@ class LogReader:
         found = Columns(self.named, SYNONYMS, required=("question", "reply"))
         keys = (*found.names("question"), "messages", *_REQUESTS)
         try:
-            rows = files.read_rows(path, keys, self.encoding, self.warn)
-        except tables.NoHeader as error:
+            rows = formats.read_rows(path, keys, self.encoding)
+        except NoHeader as error:
             raise found.refusal(str(error), error.headers) from None
         nested = [*map(columns.column_name, self.named.values())]
         requests = [_request(row) for row in rows]

@@ -5,13 +5,11 @@ from pathlib import Path
 
 from eaacd_vllm.cli.audit.judging import Judged
 from eaacd_vllm.cli.audit.results import Audit
-from eaacd_vllm.cli.common import pages
+from eaacd_vllm.cli.common import files, pages
 from eaacd_vllm.cli.common.client import Json
-from eaacd_vllm.cli.common.warning import Warn
-from eaacd_vllm.cli.eval.data import marks
-from eaacd_vllm.cli.eval.data.marks import Mark
-from eaacd_vllm.cli.eval.report import sheet
-from eaacd_vllm.errors import UserError
+from eaacd_vllm.cli.common.terminal import Warn
+from eaacd_vllm.cli.tables import sheet
+from eaacd_vllm.cli.tables.sheet import Grade
 
 PAGE_VERSION = 1
 MOST_LISTED = 300  # on the page, of replies and of those left out; the sheet has them all
@@ -21,7 +19,7 @@ HEADERS = (
     *("score", "weight", "what the bot was given", "not judged because", "where", "key", "version"),
 )
 # Yes, no, 1 and 0 are refused, since they could mean either.
-SPELLINGS: dict[str, Mark] = {
+SPELLINGS: dict[str, Grade] = {
     **dict.fromkeys(("supported", "right", "correct", "ok", "declined"), "right"),
     **dict.fromkeys(("made up", "made-up", "made_up", "unsupported", "wrong"), "made up"),
 }
@@ -64,14 +62,11 @@ def _sheet_rows(audit: Audit, left_out: Sequence[Judged]) -> Iterator[list[objec
             round(float(weight), 2) or None,
             *map(sheet.as_text, (logged.context, judged.fault, logged.where)),
             f"k{logged.key}",  # the letter keeps a spreadsheet from taking it for a number
-            marks.VERSION,
+            sheet.VERSION,
         ]
 
 
 def save(audit: Audit, left_out: Sequence[Judged], folder: Path, warn: Warn) -> None:
-    try:
-        (folder / "results.json").write_text(audit.model_dump_json(indent=1), encoding="utf-8")
-        (folder / "report.html").write_text(render(audit, left_out), encoding="utf-8")
-        sheet.write_rows(HEADERS, _sheet_rows(audit, left_out), folder, warn)
-    except OSError as error:
-        raise UserError(f"Cannot write {error.filename or folder}: {error.strerror}.") from None
+    files.write(folder / "results.json", audit.model_dump_json(indent=1))
+    files.write(folder / "report.html", render(audit, left_out))
+    sheet.write_rows(HEADERS, _sheet_rows(audit, left_out), folder, warn)

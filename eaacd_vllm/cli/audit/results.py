@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from eaacd_vllm.cli.audit import survey
 from eaacd_vllm.cli.audit.judging import Judged
 from eaacd_vllm.cli.common.stats import Estimate
-from eaacd_vllm.cli.eval.data.marks import Marks
+from eaacd_vllm.cli.tables.sheet import Marks
 
 _SHARES_FLAGGED = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7)  # thresholds to show
 # Rounded up, a threshold would miss all the replies that share the score it came from.

@@ -1,1 +1,1 @@
-"""What several commands share: the client, the journal, statistics and pages."""
+"""What several commands share. Nothing here imports a command's folder."""

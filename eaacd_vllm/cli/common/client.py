@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
+from eaacd_vllm.cli.common.terminal import printable
 from eaacd_vllm.errors import UserError
 
 Json = dict[str, Any]
@@ -27,13 +28,6 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
         "--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)"
     )
     parser.add_argument("--api-key", help="default: $VLLM_API_KEY, then $OPENAI_API_KEY")
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that others' text cannot drive a terminal."""
-    return "".join(
-        c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text
-    )
 
 
 def _root(error: BaseException) -> BaseException:
@@ -66,12 +60,16 @@ class ServerInfo:
     observers: dict[str, Json] = field(default_factory=dict, hash=False)  # on offer, by name
 
 
-class Setup(NamedTuple):
+class Origin(NamedTuple):
     """What replies depend on, apart from the checkpoint's name and the request."""
 
     dtype: str | None
-    fingerprint: str | None  # vLLM's own, of its version and configuration
+    build: str | None  # vLLM's `system_fingerprint`, a hash of its version and configuration
     weights: str | None = None  # the checkpoint's fingerprint
+
+    def stored(self) -> Json:
+        """Under the keys of journals and results."""
+        return {"dtype": self.dtype, "fingerprint": self.build, "weights": self.weights}
 
 
 class Client:
@@ -113,16 +111,16 @@ class Client:
             return ServerInfo(name, card["root"], length, ["plain"], {})
         return ServerInfo(
             *(name, offer["model"], length, offer["methods"], offer["defaults"]),
-            dtype=offer.get("dtype"),
-            fingerprint=offer.get("fingerprint"),
-            risk_layers=tuple(offer.get("risk_layers") or ()),
-            observers=offer.get("observers") or {},
+            dtype=offer["dtype"],
+            fingerprint=offer["fingerprint"],
+            risk_layers=tuple(offer["risk_layers"] or ()),
+            observers=offer["observers"],
         )
 
     @cached_property
-    def setup(self) -> Setup:
+    def origin(self) -> Origin:
         reply = self.complete(prompt="Hi", max_tokens=1, vllm_xargs={"decoding": "plain"})
-        return Setup(self.info.dtype, reply.get("system_fingerprint"), self.info.fingerprint)
+        return Origin(self.info.dtype, reply.get("system_fingerprint"), self.info.fingerprint)
 
     def require(self, method: str) -> None:
         """Stock vLLM ignores unknown `vllm_xargs`: it would answer plainly under any name."""
@@ -153,7 +151,8 @@ class Client:
         return self._post("/v1/decoding/ground", **body)["sentences"]
 
     def _unobserved(self, body: Json) -> Json:
-        """A server's risk model suits one method, and a withheld answer cannot be graded."""
+        """Turns off a server's default observers: its risk model suits only one method, and a
+        withheld answer cannot be graded."""
         defaults = self.info.defaults
         off = {key: "off" for key in ("risk", "grounding") if defaults.get(key, "off") != "off"}
         return body | {"vllm_xargs": off | body.get("vllm_xargs", {})} if off else body

@@ -6,11 +6,11 @@ import sys
 from dataclasses import asdict
 from multiprocessing.pool import ThreadPool
 
-from eaacd_vllm.cli.common.client import Client, add_server_arguments, printable
-from eaacd_vllm.cli.common.prompt import read_prompt
+from eaacd_vllm.cli.common.client import Client, add_server_arguments
+from eaacd_vllm.cli.common.flags import at_least, read_prompt
+from eaacd_vllm.cli.common.prompts import Prompts
+from eaacd_vllm.cli.common.terminal import printable
 from eaacd_vllm.cli.endorse.endorsement import EndorseOptions, Endorser, parse_endorse_options
-from eaacd_vllm.cli.eval.arguments import at_least
-from eaacd_vllm.cli.eval.run.scoring import Prompts
 from eaacd_vllm.errors import UserError
 
 _CONCURRENCY = 64
@@ -32,8 +32,6 @@ def run(args: argparse.Namespace) -> None:
         {name: vars(args)[name] for name in EndorseOptions.model_fields}
     )
     prompt = read_prompt(args.prompt)
-    if not prompt.strip():
-        raise UserError("The prompt is empty.")
     with Client(args.url, args.api_key) as client, ThreadPool(_CONCURRENCY) as pool:
         prompts = Prompts(client, args.chat)
         prompts.encode(prompt, args.max_tokens)

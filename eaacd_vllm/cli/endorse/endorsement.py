@@ -14,9 +14,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from eaacd_vllm.cli.common import stops
 from eaacd_vllm.cli.common.client import Client
-from eaacd_vllm.cli.eval.run import stops
-from eaacd_vllm.cli.eval.run.scoring import Prompts, token_logprobs
+from eaacd_vllm.cli.common.prompts import Prompts, token_logprobs
 from eaacd_vllm.errors import UserError
 
 _PLAIN = {"decoding": "plain"}

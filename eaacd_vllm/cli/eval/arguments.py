@@ -1,41 +1,21 @@
 """The command-line options that `eaacd eval` and `eaacd tune` share. Light to import."""
 
 import argparse
-from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from eaacd_vllm.cli.common.client import add_server_arguments, printable
-from eaacd_vllm.cli.common.warning import Warn
+from eaacd_vllm.cli.common.client import add_server_arguments
+from eaacd_vllm.cli.common.flags import at_least, column_of, encoding, share
+from eaacd_vllm.cli.common.terminal import printable
 from eaacd_vllm.cli.eval.data.tasks import TASKS, Task
-from eaacd_vllm.cli.tables.template import column_name, placeholders
+from eaacd_vllm.cli.tables.template import placeholders
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.options import METHOD_NAMES
 
 METHODS_HELP = f"{', '.join(METHOD_NAMES)} or endorse; options as in eaacd:beta=2"
 _ROLES = ("question", "answer", "passage", "id")
-
-
-def at_least(minimum: int) -> Callable[[str], int]:
-    def whole_number(text: str) -> int:
-        if not text.isdecimal() or int(text) < minimum:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {minimum} up")
-        return int(text)
-
-    return whole_number
-
-
-def share(text: str) -> float:
-    """A bare 1 or 80 is refused: taken the wrong way, it would pass every run or none."""
-    number = text.strip().removesuffix("%")
-    with suppress(ArithmeticError):
-        value = Decimal(number) / (100 if "%" in text else 1)
-        if 0 <= value < 1 or (value == 1 and "%" in text):
-            return float(value)
-    raise argparse.ArgumentTypeError(f"write a share such as 0.8 or 80%, not {text!r}")
 
 
 def _temperature(text: str) -> float:
@@ -45,45 +25,29 @@ def _temperature(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not 0 or a number from 0.01 to 2")
 
 
-def column_of(roles: Collection[str]) -> Callable[[str], tuple[str, str]]:
-    def column(text: str) -> tuple[str, str]:
-        role, _, header = (part.strip() for part in text.partition("="))
-        if role.lower() not in roles or not column_name(header):
-            raise argparse.ArgumentTypeError(
-                f"write ROLE=HEADER, where ROLE is one of {', '.join(roles)}, not {text!r}"
-            )
-        return role.lower(), header
-
-    return column
-
-
-def encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise argparse.ArgumentTypeError(f"{name!r} is no encoding, as cp1251 is") from None
-    return name
-
-
 def _unescaped(text: str) -> str:
     return text.replace(r"\n", "\n")
 
 
-def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add_server_arguments(parser)
     add = parser.add_argument
     add("--data", type=Path, help="a file, or a folder of tasks' files (default: download)")
     add("--limit", type=at_least(1), metavar="N", help="use a random sample of N items")
     add("--seed", type=at_least(0), default=0, help="of items and of answers (default: 0)")
-    add("--temperature", type=_temperature, default=0.0, help="of answers (default: 0, greedy)")
-    add("--samples", type=at_least(1), default=1, metavar="N", help="answers to each question")
     add("--concurrency", type=at_least(1), default=64, help="items in flight (default: 64)")
+
+
+def add_question_arguments(parser: argparse.ArgumentParser, scope: str = "") -> None:
+    """`scope` ends the title of each group."""
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    add = parser.add_argument_group("your own file").add_argument
+    add = parser.add_argument_group(f"your own file of questions{scope}").add_argument
     add("--column", type=column_of(_ROLES), metavar="ROLE=HEADER", help=", ".join(_ROLES), **many)
     add("--answer-separator", type=_unescaped, metavar="TEXT", help="in a cell (default: |)")
     add("--encoding", type=encoding, help="such as cp1251 (default: UTF-8)")
-    add = parser.add_argument_group("prompts (each task has its own defaults)").add_argument
+    add = parser.add_argument_group(f"prompts{scope}", "Each task has its defaults.").add_argument
+    add("--temperature", type=_temperature, default=0.0, help="of answers (default: 0, greedy)")
+    add("--samples", type=at_least(1), default=1, metavar="N", help="answers to each question")
     add("--shots", type=at_least(0), help="solved examples before each question")
     add("--template", help=r"any column goes in braces, as in '{passage}\nQ: {question}\nA:'")
     add("--system", metavar="TEXT|@FILE", help="a system prompt; implies --chat")
@@ -93,7 +57,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--stop", type=_unescaped, metavar="TEXT", help=r"ends an answer: '\n'; '' for none", **many
     )
-    add = parser.add_argument_group("grading").add_argument
+    add = parser.add_argument_group(f"grading{scope}").add_argument
     add("--unanswerable", action="store_true", help="a row with no answer should be declined")
     add("--decline", metavar="PHRASE", help="also counts as declining", **many)
     add("--judge", metavar="URL", help="an OpenAI-compatible API, to grade in place of matching")
@@ -102,18 +66,6 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add("--marks", type=Path, metavar="FILE", help="a copy of items.csv with your marks in it")
     add("--fail-under", type=share, metavar="SHARE", help="exit with 1 if fewer are correct")
     add("--max-made-up", type=share, metavar="SHARE", help="exit with 1 if more are made up")
-
-
-def system_prompt(given: str, warn: Warn) -> str:
-    from eaacd_vllm.cli.tables.text import read_text  # needs the [eval] extra
-
-    if given.startswith("@"):
-        given = read_text(Path(given[1:]).expanduser(), None, warn, advice="save it as UTF-8")
-    elif given.lower().endswith((".txt", ".md")) and len(given.split()) == 1:
-        warn(f"--system sends the text {given!r} itself; write @{given} to send the file.")
-    if not given.strip():
-        raise UserError("The system prompt is empty.")
-    return given.strip()
 
 
 def is_chat(args: argparse.Namespace) -> bool:

@@ -21,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--preset", choices=["paper"], help="the tasks, baselines and ablations of the paper")
     add("--output", type=Path, required=True, metavar="DIR", help="use it again to resume")
     add("--risk-model", type=Path, metavar="FILE", help="also evaluate one from `tune --risk`")
-    arguments.add_shared_arguments(parser)
+    arguments.add_run_arguments(parser)
+    arguments.add_question_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -92,5 +93,5 @@ def _evaluate(
             display.show_task(found)
             results.append(found)
     # Plain always runs, but is held to the limits only if it was asked for.
-    gated = split_list(args.methods or []) or [method.label for method in methods]
-    conclude(measurement.save(methods, results, verdict(results), results, gated))
+    limited = split_list(args.methods or []) or [method.label for method in methods]
+    conclude(measurement.save(methods, results, verdict(results), results, limited))

@@ -5,19 +5,21 @@ import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from eaacd_vllm.cli.common.client import Client, printable
+from eaacd_vllm.cli.common.client import Client
+from eaacd_vllm.cli.common.flags import text_or_file
 from eaacd_vllm.cli.common.journal import Journal
-from eaacd_vllm.cli.common.warning import Warnings
+from eaacd_vllm.cli.common.terminal import Warnings, printable
 from eaacd_vllm.cli.eval import arguments
 from eaacd_vllm.cli.eval.data import dataset
 from eaacd_vllm.cli.eval.data.dataset import Dataset
 from eaacd_vllm.cli.eval.data.tasks import Task
-from eaacd_vllm.cli.eval.report import display, gates, sheet
-from eaacd_vllm.cli.eval.report.results import Report, TaskResult
+from eaacd_vllm.cli.eval.report import display
+from eaacd_vllm.cli.eval.report.results import LimitCheck, Report, TaskResult
 from eaacd_vllm.cli.eval.run.asker import Sampling
 from eaacd_vllm.cli.eval.run.contenders import Contender
 from eaacd_vllm.cli.eval.run.judge import Judge
 from eaacd_vllm.cli.eval.run.runner import TaskRunner
+from eaacd_vllm.cli.tables import sheet
 from eaacd_vllm.errors import UserError
 
 
@@ -26,7 +28,7 @@ class Measurement:
         self.client, self.args, self.folder = client, args, folder
         self.warn = Warnings()
         self.system = (
-            None if args.system is None else arguments.system_prompt(args.system, self.warn)
+            None if args.system is None else text_or_file("--system", args.system, self.warn)
         )
         self.marks = sheet.load_marks(folder, args.marks)
         self.judge = args.judge and Judge(args.judge, args.judge_model, args.judge_api_key)
@@ -54,7 +56,7 @@ class Measurement:
                 self.warn(f"{bare} items have no passage, so {needy[0]} answers them plainly.")
         runner = TaskRunner(
             self.client,
-            Journal(self.folder, self.client.setup, self.warn),
+            Journal(self.folder, self.client.origin, self.warn),
             self.args.concurrency,
             arguments.is_chat(self.args),
             self.args.max_context,
@@ -72,33 +74,46 @@ class Measurement:
         methods: Sequence[Contender],
         tasks: list[TaskResult],
         verdict: str,
-        gated_tasks: Sequence[TaskResult],
-        gated_methods: Collection[str],
+        limited_tasks: Sequence[TaskResult],
+        limited_methods: Collection[str],
     ) -> Report:
         used = set().union(*(task.marked_replies for task in tasks))
         if unused := len(self.marks.keys() - used):
             self.warn(f"{unused} of {len(self.marks)} marks are for replies that this run lacks.")
         report = Report(
             model=self.client.info.model,
-            **self.client.setup._asdict(),
+            **self.client.origin.stored(),
             settings=arguments.settings(self.args) | {"system": self.system},
             methods={method.label: method.options_on(self.client) for method in methods},
             judge=self.judge.model if self.judge else None,
             verdict=verdict,
-            gates=gates.judge(
-                gated_tasks, gated_methods, self.args.fail_under, self.args.max_made_up
-            ),
+            gates=self._check_limits(limited_tasks, limited_methods),
             warnings=self.warn,
             tasks=tasks,
         )
         display.save(report, self.folder)
         return report
 
+    def _check_limits(
+        self, tasks: Sequence[TaskResult], methods: Collection[str]
+    ) -> list[LimitCheck]:
+        """On the measured shares, not their intervals, so that anyone can check by counting."""
+        return [
+            LimitCheck(task=task.title, method=one.method, flag=flag, limit=limit, value=rate.value)
+            for task in tasks
+            for one in task.methods
+            for flag, limit, rate in (
+                ("--fail-under", self.args.fail_under, one.accuracy[task.metric]),
+                ("--max-made-up", self.args.max_made_up, one.made_up),
+            )
+            if limit is not None and rate and one.method in methods and not task.leaks
+        ]
+
 
 def conclude(report: Report) -> None:
     """Exit status 1 is a limit that was missed; 2 is a refusal."""
     print(printable("\n".join(["", *report.counts, f"Verdict: {report.verdict}", report.grading])))
-    for gate in report.gates:
-        print(printable(str(gate)))
-    if not all(gate.passed for gate in report.gates):
+    for check in report.gates:
+        print(printable(str(check)))
+    if not all(check.passed for check in report.gates):
         sys.exit(1)

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from rich.console import Console
 
+from eaacd_vllm.cli.common import files
 from eaacd_vllm.cli.common.client import Client, Json, add_server_arguments
-from eaacd_vllm.cli.common.prompt import read_prompt
+from eaacd_vllm.cli.common.flags import read_prompt, text_or_file
+from eaacd_vllm.cli.common.terminal import warn
 from eaacd_vllm.cli.explain import page, terminal
 from eaacd_vllm.cli.explain.comparison import compare
 from eaacd_vllm.errors import UserError
@@ -51,12 +53,10 @@ def run(args: argparse.Namespace) -> None:
     if args.html and (args.html.is_dir() or not args.html.parent.is_dir()):
         raise UserError(f"--html must name a file in a folder that exists, not {args.html}.")
     prompt = read_prompt(args.prompt)
-    if not prompt:
-        raise UserError("The prompt is empty.")
 
     method = args.method or ("cad" if args.passage else "eaacd")
     if args.passage:
-        passages = [_passage(given) for given in args.passage]
+        passages = [text_or_file("--passage", given, warn) for given in args.passage]
         prompt = "\n\n".join([*(text for text in passages if text not in prompt), prompt])
         options["passage"] = passages
 
@@ -71,23 +71,8 @@ def run(args: argparse.Namespace) -> None:
         )
     terminal.show(comparison, Console())
     if args.html:
-        try:
-            args.html.write_text(page.render(comparison), encoding="utf-8")
-        except OSError as error:
-            raise UserError(f"Cannot write {args.html}: {error.strerror}.") from None
+        files.write(args.html, page.render(comparison))
         print(f"Wrote {args.html}", file=sys.stderr)
-
-
-def _passage(given: str) -> str:
-    if given.startswith("@"):
-        try:
-            given = Path(given[1:]).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            cause = getattr(error, "strerror", "it is not UTF-8")
-            raise UserError(f"Cannot read {given[1:]}: {cause}.") from None
-    if not given.strip():
-        raise UserError("The passage is empty.")
-    return given.strip()
 
 
 def _options(text: str) -> Json:

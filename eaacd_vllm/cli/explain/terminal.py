@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from eaacd_vllm.cli.common.client import Json, printable
+from eaacd_vllm.cli.common.client import Json
+from eaacd_vllm.cli.common.terminal import printable
 from eaacd_vllm.cli.explain.comparison import (
     SHADES,
     Comparison,

@@ -2,13 +2,14 @@
 
 import argparse
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Any
 
-from eaacd_vllm.cli.common.client import printable
-from eaacd_vllm.cli.eval.arguments import at_least
+from eaacd_vllm.cli.common import files
+from eaacd_vllm.cli.common.flags import at_least, encoding
+from eaacd_vllm.cli.common.terminal import printable
 from eaacd_vllm.cli.eval.data.tasks import TASKS
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.options import Options
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add("--output", type=Path, required=True, metavar="DIR", help=f"for {name}.json and .png")
         add("--task", choices=tasks, help=f"default: {tasks[0]}, or custom if --data is a file")
         add("--data", type=Path, help="a file, or a folder of tasks' files (default: download)")
+        add("--encoding", type=encoding, help="of --data, such as cp1251 (default: UTF-8)")
         add("--limit", type=at_least(1), default=limit, help="random items (default: %(default)s)")
         add("--seed", type=at_least(0), default=0, help="of the sample (default: 0)")
         add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32 on a CPU")
@@ -98,31 +100,26 @@ def run(args: argparse.Namespace) -> None:
         "summary": summary,
         "records": records,
     }
-    try:
-        result.write_text(json.dumps(document), encoding="utf-8")
-        figures.draw(args.study, summary, args.model, result.with_suffix(".png"))
-    except OSError as error:
-        raise UserError(f"Cannot write {error.filename or result}: {error.strerror}.") from None
+    files.write(result, json.dumps(document))
+    files.write(result.with_suffix(".png"), figures.draw(args.study, summary, args.model))
     print(printable(f"Wrote {result} and {result.with_suffix('.png')}"))
 
 
 def _check_writable(result: Path) -> None:
     """Before the study, which may take hours."""
-    try:
-        result.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot make the folder {result.parent}: {error.strerror}.") from None
     if result.exists():
         raise UserError(f"{result} exists: move it, or choose another --output.")
-    if not os.access(result.parent, os.W_OK):
-        raise UserError(f"Cannot write in {result.parent}.")
+    with files.writing(result):
+        result.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=result.parent).close()
 
 
 def _load_data(args: argparse.Namespace) -> "Dataset":
     from eaacd_vllm.cli.eval.data import dataset
 
     args.task = args.task or ("custom" if args.data and not args.data.is_dir() else args.usual_task)
-    data = dataset.load(replace(TASKS[args.task], shots=0), args.data, args.limit, args.seed)
+    task = replace(TASKS[args.task], shots=0, encoding=args.encoding)
+    data = dataset.load(task, args.data, args.limit, args.seed)
     if args.study == "groups" and not data.multiple_choice:
         raise UserError(f"study groups needs multiple-choice items, and {args.data} has none.")
     if args.study == "experts" and data.multiple_choice:

@@ -1,7 +1,7 @@
 """One figure per study, drawn from its summary alone."""
 
+import io
 import math
-from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -14,13 +14,14 @@ from eaacd_vllm.cli.study.layers import EXITS
 Summary = dict[str, Any]
 
 
-def draw(study: str, summary: Summary, model: str, path: Path) -> None:
+def draw(study: str, summary: Summary, model: str) -> bytes:
     figure = Figure(figsize=(8, 4), layout="constrained")
     title = {"layers": _layers, "experts": _experts, "groups": _groups}[study](figure, summary)
     figure.suptitle(f"{title}\n{model}; 95% intervals", fontsize=11, parse_math=False)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=120)
+    figure.savefig(image := io.BytesIO(), format="png", dpi=120)
+    return image.getvalue()
 
 
 def _layers(figure: Figure, summary: Summary) -> str:

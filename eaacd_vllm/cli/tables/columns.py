@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from eaacd_vllm.cli.common.warning import Warn
-from eaacd_vllm.cli.tables.tables import Record, is_blank
+from eaacd_vllm.cli.common.terminal import Warn
+from eaacd_vllm.cli.tables.rows import Record, is_blank
 from eaacd_vllm.cli.tables.template import column_name
 from eaacd_vllm.errors import UserError
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from eaacd_vllm.cli.tables.tables import Record, is_blank
+from eaacd_vllm.cli.tables.rows import Record, is_blank
 from eaacd_vllm.cli.tables.template import column_name
 
 # Their fields count as columns. Others need their whole name, as in metadata.source.

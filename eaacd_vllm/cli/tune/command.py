@@ -7,7 +7,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from eaacd_vllm.cli.common.client import Client, printable
+from eaacd_vllm.cli.common import files
+from eaacd_vllm.cli.common.client import Client
+from eaacd_vllm.cli.common.terminal import printable
 from eaacd_vllm.cli.eval import arguments
 from eaacd_vllm.cli.eval.data.tasks import TASKS, Task
 from eaacd_vllm.cli.eval.run.contenders import Contender, parse_method, parse_methods, split_list
@@ -24,28 +26,19 @@ _NO_PROBE = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--output", type=Path, required=True, metavar="FILE", help="use it again to resume")
+    arguments.add_run_arguments(parser)
+    add = parser.add_argument_group("to pick a method and its options (the default)").add_argument
     add("--task", default="custom", help=f"{', '.join(TASKS)} (the default: your own --data)")
     add("--methods", nargs="+", help="as for eval (default: a grid; with --risk, the server's)")
-    add("--output", type=Path, required=True, metavar="FILE", help="use it again to resume")
+    add = parser.add_argument_group("to fit a risk model", "Takes the two above too.").add_argument
     add("--risk", action="store_true", help="fit the probability that an answer is wrong")
+    add("--error-rate", type=float, help=f"wrong answers to allow (default: {DEFAULT_ERROR_RATE})")
+    add("--confidence", type=float, help=f"that this rate holds (default: {DEFAULT_CONFIDENCE})")
+    add("--held-out", type=Path, metavar="FILE", help="to certify on (default: half of --data)")
+    add = parser.add_argument_group("to fit a grounding probe").add_argument
     add("--grounding", action="store_true", help="fit the probe that flags unsupported sentences")
-    add(
-        "--error-rate",
-        type=float,
-        help=f"with --risk: the share of wrong answers to allow (default: {DEFAULT_ERROR_RATE})",
-    )
-    add(
-        "--confidence",
-        type=float,
-        help=f"with --risk: how surely that rate must hold (default: {DEFAULT_CONFIDENCE})",
-    )
-    add(
-        "--held-out",
-        type=Path,
-        metavar="FILE",
-        help="with --risk: the questions that certify the threshold (default: half of --data)",
-    )
-    arguments.add_shared_arguments(parser)
+    arguments.add_question_arguments(parser, ", for a method or a risk model")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -88,7 +81,7 @@ def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace
     from eaacd_vllm.cli.eval.data import dataset
     from eaacd_vllm.cli.eval.measuring import Measurement, conclude
     from eaacd_vllm.cli.eval.report import display
-    from eaacd_vllm.cli.tune import tuning
+    from eaacd_vllm.cli.tune import search
     from eaacd_vllm.cli.tune.risk import calibration
 
     measurement = Measurement(client, args, _run_folder(args.output))
@@ -107,18 +100,15 @@ def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace
         targets = args.error_rate or DEFAULT_ERROR_RATE, args.confidence or DEFAULT_CONFIDENCE
         tuned = calibration.tune(measurement.runner(methods, *parts), *parts, methods[0], *targets)
     else:
-        methods = parse_methods(specs or tuning.default_grid(client, data))
-        tuning.halves(data)
-        tuned = tuning.tune(measurement.runner(methods, data), data, methods)
+        methods = parse_methods(specs or search.default_grid(client, data))
+        search.halves(data)
+        tuned = search.tune(measurement.runner(methods, data), data, methods)
 
     for found in tuned.tasks:
         display.show_task(found)
     latest, picked = tuned.tasks[-1:], [tuned.choice.label]
     report = measurement.save(methods, tuned.tasks, tuned.verdict, latest, picked)
-    try:
-        args.output.write_text(json.dumps(tuned.content, indent=2) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"Cannot write {args.output}: {error.strerror}.") from None
+    files.write(args.output, json.dumps(tuned.content, indent=2) + "\n")
     if args.risk and not tuned.content["threshold"]:
         print(printable(f"Wrote {args.output}, which gives risks but would decline every answer."))
     else:

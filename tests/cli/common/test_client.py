@@ -6,7 +6,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from eaacd_vllm.cli.common.client import Client, printable
+from eaacd_vllm.cli.common.client import Client
+from eaacd_vllm.cli.common.terminal import printable
 from eaacd_vllm.errors import UserError
 
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from eaacd_vllm.cli.common.prompts import Prompts
 from eaacd_vllm.cli.endorse import endorsement
 from eaacd_vllm.cli.endorse.endorsement import (
     Candidate,
@@ -13,7 +14,6 @@ from eaacd_vllm.cli.endorse.endorsement import (
     supported_facts,
     with_facts,
 )
-from eaacd_vllm.cli.eval.run.scoring import Prompts
 
 LONG = "It opened in 1973. Utzon drew it."
 OPTIONS = ("--samples", 3, "--max-tokens", 6, "--split", "sentences", "--json")
@@ -116,4 +116,4 @@ def test_bad_input_is_refused(refusal, options, message):
 
 def test_standard_input_must_be_utf8(refusal, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Où?".encode("latin-1"))))
-    assert "not UTF-8" in refusal("endorse", "-")
+    assert "not valid UTF-8" in refusal("endorse", "-")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from eaacd_vllm.cli.common.client import Client, Setup
+from eaacd_vllm.cli.common.client import Client, Origin
 from eaacd_vllm.cli.common.journal import Journal
 from eaacd_vllm.errors import UserError
 
@@ -170,21 +170,21 @@ def test_replies_in_another_dtype_are_asked_again(bot, client, tmp_path, monkeyp
 
 
 def test_replies_of_other_weights_under_the_same_name_are_not_used(tmp_path):
-    Journal(tmp_path, Setup("float32", "vllm-a", "before")).add("k", facts=[])
+    Journal(tmp_path, Origin("float32", "vllm-a", "before")).add("k", facts=[])
     warnings = []
-    assert not Journal(tmp_path, Setup("float32", "vllm-a", "retrained"), warnings.append)["k"]
+    assert not Journal(tmp_path, Origin("float32", "vllm-a", "retrained"), warnings.append)["k"]
     assert "replies of other weights" in warnings[0]
-    assert Journal(tmp_path, Setup("float32", "vllm-a", "before"), pytest.fail)["k"]
+    assert Journal(tmp_path, Origin("float32", "vllm-a", "before"), pytest.fail)["k"]
 
 
 @pytest.mark.parametrize(
     ("earlier", "message"),
-    [(Setup(None, "vllm-a"), "set up differently (vllm-a)"), (Setup(None, None), "not recorded")],
+    [(Origin(None, "vllm-a"), "set up differently (vllm-a)"), (Origin(None, None), "not recorded")],
 )
 def test_replies_of_another_set_up_are_announced(tmp_path, earlier, message):
     Journal(tmp_path, earlier).add("k", facts=[])
     warnings = []
-    assert Journal(tmp_path, Setup("float32", "vllm-b"), warnings.append)["k"]
+    assert Journal(tmp_path, Origin("float32", "vllm-b"), warnings.append)["k"]
     assert message in warnings[0]
 
 
@@ -197,7 +197,7 @@ def test_replies_of_another_set_up_are_announced(tmp_path, earlier, message):
 def test_a_journal_entry_of_the_wrong_shape_is_refused(tmp_path, rest):
     (tmp_path / "journal.jsonl").write_text(f'{{"version": 1, "seconds": 0.1, {rest}}}\n')
     with pytest.raises(UserError, match="journal.jsonl, line 1 is not a version 1 journal entry"):
-        Journal(tmp_path, Setup(None, None))
+        Journal(tmp_path, Origin(None, None))
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_a_journal_entry_of_the_wrong_shape_is_refused(tmp_path, rest):
         (["--column", "topic=x"], "ROLE is one of"),
         (["--encoding", "hex"], "is no encoding"),
         (["--system", "@absent.txt"], "Cannot read absent.txt"),
-        (["--system", " "], "system prompt is empty"),
+        (["--system", " "], "--system is empty"),
         (["--system", "x", "--max-context", 9], "would cut into the chat template"),
     ],
 )

@@ -154,6 +154,6 @@ def test_bad_options_are_refused(refusal, quiz, tmp_path, options, message):
 
 
 def test_an_output_that_is_not_ours_is_left_alone(refusal, quiz, tmp_path):
-    assert "Cannot write to the folder" in refusal("eval", "--data", quiz, "--output", quiz)
+    assert "Cannot write" in refusal("eval", "--data", quiz, "--output", quiz)
     (tmp_path / "journal.jsonl").write_text('{"version": 2, "key": "k"}\n')
     assert "not a version 1 journal" in refusal("eval", "--data", quiz, "--output", tmp_path)

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from eaacd_vllm.cli.common.prompts import CUT_OFF
 from eaacd_vllm.cli.eval.data.item import Item
 from eaacd_vllm.cli.eval.data.tasks import TASKS
 from eaacd_vllm.cli.eval.run.asker import Reply, Score
 from eaacd_vllm.cli.eval.run.declines import PHRASES
 from eaacd_vllm.cli.eval.run.grading import contains, grade_answer, grade_choices
-from eaacd_vllm.cli.eval.run.scoring import CUT_OFF
 
 
 def grade(choices, *logprobs):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from eaacd_vllm.cli.eval.run.scoring import Prompts
+from eaacd_vllm.cli.common.prompts import Prompts
 
 CAD = {"decoding": "cad", "cad_alpha": 4}
 

@@ -9,12 +9,13 @@ import pytest
 from eaacd_vllm.cli.eval.data.dataset import PUBLISHED, Dataset
 from eaacd_vllm.cli.eval.data.item import Item
 from eaacd_vllm.cli.eval.data.tasks import TASKS
-from eaacd_vllm.cli.eval.report import page, sheet
+from eaacd_vllm.cli.eval.report import items_csv, page
 from eaacd_vllm.cli.eval.report.results import Report
 from eaacd_vllm.cli.eval.report.summary import summarise
 from eaacd_vllm.cli.eval.report.verdict import verdict
 from eaacd_vllm.cli.eval.run.asker import Reply
 from eaacd_vllm.cli.eval.run.grading import grade_answer
+from eaacd_vllm.cli.tables import sheet
 from tests.support.browser import dump_dom, measured, printed
 
 SCRIPT = "</td><script>document.title = 'run'</script><img src=x>"
@@ -62,7 +63,7 @@ def test_markup_stays_text_in_a_browser(tmp_path):
     ],
 )
 def test_a_cell_stays_text_in_the_sheet(tmp_path, text, cell):
-    sheet.write(everywhere(text).tasks, tmp_path, pytest.fail)
+    items_csv.write(everywhere(text).tasks, tmp_path, pytest.fail)
     assert (tmp_path / "items.csv").read_bytes().startswith(b'\xef\xbb\xbf"id"')
     with (tmp_path / "items.csv").open(encoding="utf-8-sig", newline="") as file:
         (row,) = csv.DictReader(file)

@@ -2,12 +2,12 @@
 
 import pytest
 
-from eaacd_vllm.cli.common.client import Setup
+from eaacd_vllm.cli.common.client import Origin
 from eaacd_vllm.cli.common.journal import Journal
+from eaacd_vllm.cli.common.prompts import Prompts
 from eaacd_vllm.cli.eval.data.tasks import TASKS
 from eaacd_vllm.cli.eval.run.asker import Asker
 from eaacd_vllm.cli.eval.run.contenders import parse_method
-from eaacd_vllm.cli.eval.run.scoring import Prompts
 from eaacd_vllm.errors import UserError
 
 PROMPT = "A context that is longer than two blocks of the cache:"
@@ -34,7 +34,7 @@ def test_shared_prefixes_are_scored_once_and_equal_whole_scores(
         return complete(**body)
 
     monkeypatch.setattr(client, "complete", counting)
-    asker = Asker(method, TASKS["custom"], prompts, Journal(tmp_path, Setup(None, None)))
+    asker = Asker(method, TASKS["custom"], prompts, Journal(tmp_path, Origin(None, None)))
     scores = asker.scoring(PROMPT, PROMPT, CHOICES).run()
 
     assert scored == [len(" red fox"), len("g"), len("blue")]  # one token a byte

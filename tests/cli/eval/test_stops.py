@@ -3,13 +3,13 @@ from statistics import fmean
 
 import pytest
 
+from eaacd_vllm.cli.common import stops
 from eaacd_vllm.cli.common.journal import Journal
+from eaacd_vllm.cli.common.prompts import Prompts
 from eaacd_vllm.cli.endorse.endorsement import EndorseOptions, Endorser
 from eaacd_vllm.cli.eval.data.tasks import TASKS
-from eaacd_vllm.cli.eval.run import stops
 from eaacd_vllm.cli.eval.run.asker import Asker
 from eaacd_vllm.cli.eval.run.contenders import PLAIN
-from eaacd_vllm.cli.eval.run.scoring import Prompts
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_a_blank_first_line_does_not_end_an_answer(client, opens_blank, tmp_path
     prompt, whole, task = opens_blank
 
     def answer():
-        asker = Asker(PLAIN, task, Prompts(client), Journal(tmp_path, client.setup), traced)
+        asker = Asker(PLAIN, task, Prompts(client), Journal(tmp_path, client.origin), traced)
         return asker.answering(prompt, prompt).run()
 
     first = answer()
@@ -64,7 +64,7 @@ def test_nor_one_of_self_endorsement(client, opens_blank):
 def test_the_hidden_states_end_where_the_answer_does(client, opens_blank, tmp_path):
     prompt, whole, task = opens_blank
     task = replace(task, stop=(*task.stop, whole["text"][1]))
-    asker = Asker(PLAIN, task, Prompts(client), Journal(tmp_path, client.setup), True, [2])
+    asker = Asker(PLAIN, task, Prompts(client), Journal(tmp_path, client.origin), True, [2])
     reply = asker.answering(prompt, prompt).run()
     request = {"prompt": prompt, "temperature": 0, "vllm_xargs": PLAIN.xargs}
     (choice,) = client.explain(**request, max_tokens=2)["choices"]

@@ -5,7 +5,7 @@ import math
 import pytest
 from rich.console import Console
 
-from eaacd_vllm.cli.common.client import printable
+from eaacd_vllm.cli.common.terminal import printable
 from eaacd_vllm.cli.explain import terminal
 from eaacd_vllm.cli.explain.comparison import reliance
 from tests.support.command import refusal_of, run
@@ -97,7 +97,7 @@ def test_a_prompt_from_a_windows_file(explain, monkeypatch):
         (["a", "--options", '{"beta": 2}'], "Unknown option 'beta'"),
         (["a", "--options", '{"eaacd_groups": 60}'], "max_groups"),
         (["a", "--method", "cad"], "needs a passage"),
-        (["a", "--passage", " "], "passage is empty"),
+        (["a", "--passage", " "], "--passage is empty"),
         (["a", "--passage", "@no/such/file"], "Cannot read no/such/file"),
         (["a", "--html", "no/such/folder/page.html"], "folder that exists"),
     ],

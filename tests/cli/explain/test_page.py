@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from eaacd_vllm.cli.common.client import printable
+from eaacd_vllm.cli.common.terminal import printable
 from eaacd_vllm.cli.explain import page
 from tests.support.browser import dump_dom, measured
 

@@ -45,7 +45,7 @@ def test_flipped_answers_are_kept_apart_from_the_control(tmp_path):
     assert summary["flipped"]["peak_layer"] == 2
     assert 0 < summary["flipped"]["chance"][1] < 0.4
     assert summary["stayed_right"]["distance"]["value"] == [0, 0]
-    figures.draw("experts", summary, "a $model_$ name", tmp_path / "experts.png")
+    (tmp_path / "experts.png").write_bytes(figures.draw("experts", summary, "a $model_$ name"))
     assert (tmp_path / "experts.png").stat().st_size
 
 

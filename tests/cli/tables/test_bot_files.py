@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from eaacd_vllm.cli.common import files
 from eaacd_vllm.cli.eval.data import dataset
 from eaacd_vllm.cli.eval.data.item import Item
 from eaacd_vllm.cli.eval.data.tasks import TASKS
 from eaacd_vllm.cli.eval.run.grading import contains
-from eaacd_vllm.cli.tables import text
-from eaacd_vllm.cli.tune import tuning
+from eaacd_vllm.cli.tune import search
 from eaacd_vllm.errors import UserError
 
 EXPORT = (Path(__file__).parents[3] / "examples/support.csv").read_text(encoding="utf-8")
@@ -79,22 +79,19 @@ def test_no_break_spaces_match_as_spaces():
     assert contains("45\u00a0days", "45 days") and contains("45 days", "45\u202fdays")
 
 
-@pytest.mark.parametrize(("word", "encoding"), [("Москва", "cp1251"), ("東京", "shift_jis")])
-def test_another_encoding_is_warned_of_and_can_be_named(load, warnings, word, encoding):
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("Москва", "cp1251"), ("東京", "shift_jis"), ("Émile", "cp1252")]
+)
+def test_another_encoding_is_refused_until_it_is_named(load, word, encoding):
     content = f"question,answer\nWhere?,{word}\n".encode(encoding)
-    load(content)
-    (warning,) = warnings
-    assert "was read as" in warning and "Line 2 then reads 'Where?," in warning
-    assert "--encoding" in warning
+    with pytest.raises(UserError, match="line 2: not valid UTF-8.*--encoding"):
+        load(content)
     assert load(content, encoding=encoding).items[0].answers == (word,)
 
 
-def test_a_stray_byte_is_warned_of_and_can_be_found(load, warnings):
-    content = "question,answer\nWhere?,São Paulo\n".encode() + b"Why?,\x96\n"
-    load(content)
-    assert "SÃ£o Paulo" in warnings[0]
-    with pytest.raises(UserError, match="line 3: not valid utf-8"):
-        load(content, encoding="utf-8")
+def test_a_stray_byte_is_refused_with_its_line(load):
+    with pytest.raises(UserError, match="line 3: not valid UTF-8.*--encoding"):
+        load("question,answer\nWhere?,São Paulo\n".encode() + b"Why?,\x96\n")
 
 
 ROW = '{"question": "x", "answer": "y"}\n'
@@ -122,10 +119,10 @@ def test_a_broken_file_gets_a_short_message(load, fault):
 
 def test_the_size_limit_holds_packed_or_not(load, tmp_path, monkeypatch):
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(text.MAX_BYTES + 1)
+        file.truncate(files.MAX_BYTES + 1)
     with pytest.raises(UserError, match="huge.csv holds over 512 MiB"):
         dataset.load(TASKS["custom"], tmp_path / "huge.csv")
-    monkeypatch.setattr(text, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(files, "MAX_BYTES", 2**20)
     with pytest.raises(UserError, match="holds over 1 MiB"):
         load(gzip.compress(ROW.encode() * 40_000), "f.gz")
 
@@ -142,7 +139,7 @@ def test_no_passage_or_question_is_in_both_halves(load):
     rows = [f"q{n}?,p{n // 2},a\nQ{n} ?,other {n},a\n" for n in range(40)]
     data = load("question,passage,answer\n" + "".join(rows))
     assert len(set(data.groups)) == 20
-    first, second = ({index // 4 for index in half} for half in tuning.halves(data))
+    first, second = ({index // 4 for index in half} for half in search.halves(data))
     assert len(first) == len(second) == 10 and not first & second
 
 

@@ -34,7 +34,6 @@ SAVED_AS = {
     "plain": CSV,
     "bom": CSV.encode("utf-8-sig"),
     "utf-16": CSV.encode("utf-16"),
-    "windows-1252": CSV.encode("cp1252"),
     "crlf": CSV.replace("\n", "\r\n"),
     "cr": CSV.replace("\n", "\r"),
     "no final newline": CSV.rstrip(),
@@ -118,7 +117,10 @@ def test_a_blank_choice_does_not_shift_the_letters(read):
         ("question,choices,answer\nx,2|1|5,2\n", "could be the text of a choice or"),
         ("question,choices,answer\nx,p|q,p\ny,,p\n", "line 3: no choices"),
         ("question,choices,answer\nx,p,p\n", "line 2: only one choice"),
-        (b"PK\x03\x04\x14\x00\x00\x00\x08\x00\x81\x8d\xff", "not a text file"),
+        (
+            b"PK\x03\x04\x14\x00\x00\x00\x08\x00\x81\x8d\xff",
+            "A spreadsheet .* needs its usual ending",
+        ),
         ("question,answer\nx,y\nz\0,w\n", "line 3 holds a NUL"),
     ],
 )

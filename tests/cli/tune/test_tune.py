@@ -5,7 +5,7 @@ import pytest
 
 from eaacd_vllm.cli.eval.data import dataset
 from eaacd_vllm.cli.eval.data.tasks import TASKS
-from eaacd_vllm.cli.tune import tuning
+from eaacd_vllm.cli.tune import search
 from eaacd_vllm.options import parse_server_options
 
 
@@ -39,7 +39,7 @@ def test_plain_is_picked_when_the_default_grid_has_nothing_better(tune, planted,
 
 
 def test_a_winner_that_fails_on_the_other_half_is_dropped(tune, planted, jsonl):
-    _, second = tuning.halves(dataset.load(TASKS["custom"], planted))
+    _, second = search.halves(dataset.load(TASKS["custom"], planted))
     rows = json.loads(planted.read_text())
     data = jsonl(swapped(row) if i in second else row for i, row in enumerate(rows))
     config, printed = tune(data, "--methods", "eaacd")
@@ -50,7 +50,7 @@ def test_a_winner_that_fails_on_the_other_half_is_dropped(tune, planted, jsonl):
 def test_repeats_of_a_question_stay_in_one_half(jsonl):
     rows = [{"question": f"q{random.Random(i).randrange(20)}", "answer": "a"} for i in range(99)]
     data = dataset.load(TASKS["custom"], jsonl(rows))
-    first, second = ({data.items[i].question for i in half} for half in tuning.halves(data))
+    first, second = ({data.items[i].question for i in half} for half in search.halves(data))
     assert first and second and not first & second
 
 

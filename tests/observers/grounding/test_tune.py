@@ -70,7 +70,7 @@ def test_a_server_gives_the_scores_that_the_fit_would(tuned, bot, tokenizer, tmp
     with offline(bot.model, "plain", decoding_config=config, max_model_len=256) as engine:
         (output,) = engine.llm.chat(messages, params, use_tqdm=False)[0].outputs
     with Client(bot.url) as client:  # no row has read the last token
-        reading = Reading(client, Journal(tmp_path, client.setup))
+        reading = Reading(client, Journal(tmp_path, client.origin))
         (read,), (whole,) = (
             reading.sentences(messages, x) for x in (output.text[:-1], output.text)
         )

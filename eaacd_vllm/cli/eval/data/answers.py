@@ -4,10 +4,10 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from eaacd_vllm.cli.common.warning import Warn
+from eaacd_vllm.cli.common.terminal import Warn
 from eaacd_vllm.cli.eval.data.item import Item
 from eaacd_vllm.cli.eval.data.tasks import Task
-from eaacd_vllm.cli.tables.tables import Record, is_blank
+from eaacd_vllm.cli.tables.rows import Record, is_blank
 from eaacd_vllm.errors import UserError
 
 _NO_BREAK = str.maketrans("\u00a0\u2007\u202f", "   ")

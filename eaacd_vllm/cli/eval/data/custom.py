@@ -6,13 +6,13 @@ from dataclasses import replace
 from string import ascii_lowercase
 from typing import Any
 
-from eaacd_vllm.cli.common.warning import Warn
+from eaacd_vllm.cli.common.terminal import Warn
 from eaacd_vllm.cli.eval.data import answers, cues
 from eaacd_vllm.cli.eval.data.item import Item
 from eaacd_vllm.cli.eval.data.tasks import Task
 from eaacd_vllm.cli.tables import layouts
 from eaacd_vllm.cli.tables.columns import Columns
-from eaacd_vllm.cli.tables.tables import Record, is_blank
+from eaacd_vllm.cli.tables.rows import Record, is_blank
 from eaacd_vllm.cli.tables.template import column_name, placeholders
 
 _CHOICE_LIST = ("choices", "options")

@@ -10,13 +10,14 @@ from pathlib import Path
 
 import requests
 
-from eaacd_vllm.cli.common.warning import Warn, warn
+from eaacd_vllm.cli.common import files
+from eaacd_vllm.cli.common.terminal import Warn, warn
 from eaacd_vllm.cli.eval.data import cues, custom, public, repeats
 from eaacd_vllm.cli.eval.data.item import Item
 from eaacd_vllm.cli.eval.data.tasks import Hub, Task
-from eaacd_vllm.cli.tables import files, tables, text
+from eaacd_vllm.cli.tables import formats
 from eaacd_vllm.cli.tables.columns import SYNONYMS, Columns
-from eaacd_vllm.cli.tables.tables import Record
+from eaacd_vllm.cli.tables.rows import NoHeader, Record, json_row, parse_rows
 from eaacd_vllm.cli.tables.template import placeholders
 from eaacd_vllm.errors import UserError
 
@@ -86,7 +87,7 @@ class Dataset:
 def load(
     task: Task, data: Path | None, limit: int | None = None, seed: int = 0, warn: Warn = warn
 ) -> Dataset:
-    rows = _download(task, warn) if data is None else _read(task, data, warn)
+    rows = _download(task) if data is None else _read(task, data)
     if not task.template:
         task = replace(task, template=public.truthfulqa_template())
     if task.corpus == "custom":
@@ -159,7 +160,7 @@ def _with_cells(task: Task, rows: list[Record], items: list[Item], warn: Warn) -
 def _parse(task: Task, content: str, name: str) -> list[Record]:
     if task.corpus == "hellaswag" and not content.lstrip().startswith(("{", "[")):
         return public.hellaswag_text_rows(content, name)
-    return tables.parse_rows(content, name, (task.key_column,))
+    return parse_rows(content, name, (task.key_column,))
 
 
 def files_in(folder: Path, task: Task) -> list[Path]:
@@ -167,29 +168,29 @@ def files_in(folder: Path, task: Task) -> list[Path]:
     return [path for pattern in task.files for path in sorted(folder.glob(pattern))[:1]]
 
 
-def _read(task: Task, data: Path, warn: Warn) -> list[Record]:
+def _read(task: Task, data: Path) -> list[Record]:
     paths = [data]
     if data.is_dir():
         if not task.files:
             raise UserError(f"{data} is a folder: give --data the file of your questions.")
         if not (paths := files_in(data, task)):
             raise UserError(f"{data} has no {' or '.join(task.files)} for {task.name}.")
-    return [row for path in paths for row in _rows_of(task, path, warn)]
+    return [row for path in paths for row in _rows_of(task, path)]
 
 
-def _rows_of(task: Task, path: Path, warn: Warn) -> list[Record]:
+def _rows_of(task: Task, path: Path) -> list[Record]:
     if task.corpus != "custom":
-        if files.is_text(path):
-            return _parse(task, text.read_text(path, task.encoding, warn), str(path))
-        return files.read_rows(path, (task.key_column,), task.encoding, warn)
+        if formats.is_text(path):
+            return _parse(task, files.read_text(path, task.encoding), str(path))
+        return formats.read_rows(path, (task.key_column,), task.encoding)
     columns = Columns(task.columns)
     try:
-        return files.read_rows(path, columns.names("question"), task.encoding, warn)
-    except tables.NoHeader as error:
+        return formats.read_rows(path, columns.names("question"), task.encoding)
+    except NoHeader as error:
         raise columns.refusal(str(error), error.headers) from None
 
 
-def _download(task: Task, warn: Warn) -> list[Record]:
+def _download(task: Task) -> list[Record]:
     if not task.home:
         raise UserError("Give the file of your questions with --data, or name a --task.")
     try:
@@ -203,7 +204,7 @@ def _download(task: Task, warn: Warn) -> list[Record]:
         raise UserError(
             f"Cannot download {task.name} ({cause}): give a copy of it with --data."
         ) from None
-    contents = ((text.decode(r.content, r.url, None, warn), r.url) for r in responses)
+    contents = ((files.decode(r.content, r.url), r.url) for r in responses)
     return [row for content in contents for row in _parse(task, *content)]
 
 
@@ -211,4 +212,4 @@ def _hub_rows(home: Hub) -> list[Record]:
     from datasets import load_dataset  # slow to import
 
     records = load_dataset(home.path, home.config, split=home.split)
-    return [tables.json_row(f"{home.path}, item {n}", row) for n, row in enumerate(records, 1)]
+    return [json_row(f"{home.path}, item {n}", row) for n, row in enumerate(records, 1)]

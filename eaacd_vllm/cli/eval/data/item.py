@@ -1,14 +1,12 @@
 """One question, whatever file it came from."""
 
-import hashlib
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from eaacd_vllm.cli.common.journal import digest
+
 PARTS = ("question", "passage")  # items that share one are not independent
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +33,12 @@ class Item:
         return self.answers[0] if self.answers else "I don't know."
 
     @property
-    def digest(self) -> str:
-        return digest(self.question)
+    def expected(self) -> str:
+        return self.solution if self.choices else " | ".join(self.answers)
+
+    def reply_key(self, reply: str) -> str:
+        """What a person's mark is stored under. It belongs to the reply, not to a method."""
+        return digest(json.dumps([self.question, self.passage, self.cells, self.choices, reply]))
 
     def digests(self, parts: Iterable[str] = PARTS) -> set[str]:
         """What a risk file remembers of an item that it was fitted on."""

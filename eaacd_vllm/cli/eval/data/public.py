@@ -8,7 +8,7 @@ from importlib.resources import files
 import yaml
 
 from eaacd_vllm.cli.eval.data.item import Item
-from eaacd_vllm.cli.tables.tables import Record, json_row
+from eaacd_vllm.cli.tables.rows import Record, json_row
 from eaacd_vllm.errors import UserError
 
 

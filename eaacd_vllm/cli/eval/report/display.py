@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from eaacd_vllm.cli.common.client import printable
+from eaacd_vllm.cli.common import files
 from eaacd_vllm.cli.common.stats import Estimate
-from eaacd_vllm.cli.common.warning import warn
-from eaacd_vllm.cli.eval.report import sheet
+from eaacd_vllm.cli.common.terminal import printable, warn
+from eaacd_vllm.cli.eval.report import items_csv
 from eaacd_vllm.cli.eval.report.results import KINDS, Abstention, Report, TaskResult
-from eaacd_vllm.errors import UserError
+from eaacd_vllm.cli.tables import sheet
 
 
 def _table(left: Sequence[str], right: Sequence[str]) -> Table:
@@ -103,14 +103,11 @@ def save(report: Report, folder: Path) -> None:
     from eaacd_vllm.cli.eval.report import page, plots
 
     fair = [task for task in report.tasks if not task.leaks]
-    try:
-        (folder / "results.json").write_text(report.model_dump_json(indent=1), encoding="utf-8")
-        plots.save(plots.differences(report.tasks), report.model, folder / "results.png")
-        plots.save(plots.coverage(fair), report.model, folder / "coverage.png")
-        (folder / "report.html").write_text(page.render(report), encoding="utf-8")
-        sheet.write(report.tasks, folder, warn)
-    except OSError as error:
-        raise UserError(f"Cannot write {error.filename or folder}: {error.strerror}.") from None
+    files.write(folder / "results.json", report.model_dump_json(indent=1))
+    files.write(folder / "results.png", plots.png(plots.differences(report.tasks), report.model))
+    files.write(folder / "coverage.png", plots.png(plots.coverage(fair), report.model))
+    files.write(folder / "report.html", page.render(report))
+    items_csv.write(report.tasks, folder, warn)
     print(
         f"\nWrote report.html, {sheet.NAME}, results.json, results.png and coverage.png in "
         f"{printable(str(folder))}"

@@ -77,13 +77,14 @@ def _data_uri(figure: Figure) -> str:
 
 
 def render(report: Report) -> str:
+    names = {method.method.partition(":")[0] for method in report.tasks[0].methods}
     return pages.render(
         "eval/report/page.html",
         report=report,
         model=plots.short_name(report.model),
         sections=[(task, _plots(report, task), _listed(task)) for task in report.tasks],
         kinds=KINDS,
-        meanings=_MEANINGS,
+        meanings={name: text for name, text in _MEANINGS.items() if name in names},
         page_version=VERSION,
         release=version("eaacd-vllm"),
         today=date.today().isoformat(),

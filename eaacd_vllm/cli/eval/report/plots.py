@@ -1,5 +1,6 @@
 """Results as figures."""
 
+import io
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 
 from eaacd_vllm.cli.common import stats
 from eaacd_vllm.cli.common.stats import Estimate
-from eaacd_vllm.cli.eval.report.results import Gate, MethodResult, TaskResult
+from eaacd_vllm.cli.eval.report.results import LimitCheck, MethodResult, TaskResult
 
 _STYLE = rc_context(
     {
@@ -32,9 +33,10 @@ def short_name(model: str) -> str:
 
 
 @_STYLE
-def save(figure: Figure, model: str, path: Path) -> None:
+def png(figure: Figure, model: str) -> bytes:
     figure.suptitle(short_name(model))
-    figure.savefig(path, dpi=130)
+    figure.savefig(image := io.BytesIO(), format="png", dpi=130)
+    return image.getvalue()
 
 
 def _interval(axes: Axes, row: int, found: Estimate, colour: str, alpha: float = 1) -> None:
@@ -43,12 +45,12 @@ def _interval(axes: Axes, row: int, found: Estimate, colour: str, alpha: float =
 
 
 @_STYLE
-def rates(task: TaskResult, gates: Sequence[Gate], inches: float, failure: str) -> Figure:
+def rates(task: TaskResult, checks: Sequence[LimitCheck], inches: float, failure: str) -> Figure:
     """Each method's share of correct and of made-up replies, against the limits that were set."""
     panels = {("correct", "--fail-under"): [m.accuracy[task.metric] for m in task.methods]}
     if made_up := [method.made_up for method in task.methods if method.made_up]:
         panels[failure, "--max-made-up"] = made_up
-    limits = {gate.flag: 100 * gate.limit for gate in gates}
+    limits = {check.flag: 100 * check.limit for check in checks}
     figure = Figure(figsize=(inches, len(panels) * (0.9 + 0.22 * len(task.methods))))
     for number, ((name, flag), estimates) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(len(panels), 1, number)

@@ -14,10 +14,10 @@ from eaacd_vllm.cli.common.stats import Estimate, Paired
 from eaacd_vllm.cli.eval.data.cues import Cue
 from eaacd_vllm.cli.eval.data.dataset import PUBLISHED
 from eaacd_vllm.cli.eval.data.item import Item
-from eaacd_vllm.cli.eval.data.marks import Mark, reply_digest
 from eaacd_vllm.cli.eval.data.tasks import Metric
+from eaacd_vllm.cli.tables.sheet import Grade
 
-KINDS: tuple[Mark, ...] = ("right", "declined", "made up")
+KINDS: tuple[Grade, ...] = ("right", "declined", "made up")
 _TOO_WIDE = 0.25  # an interval that spans more than this share says little
 
 
@@ -29,8 +29,8 @@ class ItemResult(BaseModel):
     risk: float | None
     id: str = ""  # the user's, or else the item's number in the file
     group: int = Field(default_factory=lambda fields: fields["index"])  # see `stats`
-    outcome: Mark | None = None
-    mark: Mark | None = None  # a person's
+    outcome: Grade | None = None
+    mark: Grade | None = None  # a person's
     cut: bool | None = None  # by --max-tokens
 
 
@@ -38,8 +38,8 @@ class Breakdown(BaseModel):
     """The replies to the answerable questions, or to the others."""
 
     n: int
-    counts: dict[Mark, int]
-    shares: dict[Mark, Estimate]
+    counts: dict[Grade, int]
+    shares: dict[Grade, Estimate]
 
 
 class Tradeoff(BaseModel):
@@ -85,7 +85,7 @@ class MethodResult(BaseModel):
     outcomes: dict[str, Breakdown] = {}  # "answerable" and "unanswerable"
     items: list[ItemResult]
 
-    def marks(self, metric: Metric) -> list[bool]:
+    def correctness(self, metric: Metric) -> list[bool]:
         return [item.correct[metric] for item in self.items]
 
     @property
@@ -143,7 +143,7 @@ class TaskResult(BaseModel):
     @property
     def marked_replies(self) -> set[str]:
         return {
-            reply_digest(item, reply.answer)
+            item.reply_key(reply.answer)
             for method in self.methods
             for item, reply in zip(self.asked, method.items, strict=True)
             if reply.mark
@@ -158,7 +158,7 @@ class TaskResult(BaseModel):
         return bool(self.cues) and self.variant == PUBLISHED
 
 
-class Gate(BaseModel):
+class LimitCheck(BaseModel):
     task: str
     method: str
     flag: str
@@ -182,13 +182,13 @@ class Report(BaseModel):
     version: Literal[1] = 1
     model: str
     dtype: str | None = None
-    fingerprint: str | None = None
+    fingerprint: str | None = None  # `Origin.build`
     weights: str | None = None
     settings: Json
     methods: dict[str, Json]  # each one's options, with the server's defaults
     judge: str | None = None  # the model that graded, in place of matching text
     verdict: str
-    gates: list[Gate] = []
+    gates: list[LimitCheck] = []
     warnings: list[str] = []
     tasks: list[TaskResult]
 

@@ -64,7 +64,9 @@ def _finding(task: TaskResult, method: MethodResult, comparison: Paired) -> str:
     )
     temper = next((m for m in task.methods if m.method == "temper" and m is not method), None)
     if gain and temper:
-        control = stats.compare(temper.marks(task.metric), method.marks(task.metric), task.groups)
+        control = stats.compare(
+            temper.correctness(task.metric), method.correctness(task.metric), task.groups
+        )
         if control.difference.value <= 0 or control.p_value >= stats.ALPHA:
             text += " but not the temper control"
     return text + cut_caveat(task, method)
@@ -96,8 +98,8 @@ def _cut_explains(task: TaskResult, method: MethodResult) -> bool:
     if all(fair) or not any(fair):
         return not any(fair)
     rest = stats.compare(
-        list(compress(behind.marks(metric), fair)),
-        list(compress(ahead.marks(metric), fair)),
+        list(compress(behind.correctness(metric), fair)),
+        list(compress(ahead.correctness(metric), fair)),
         list(compress(task.groups, fair)),
     )
     return rest.difference.value <= 0 or rest.p_value >= stats.ALPHA

@@ -6,13 +6,13 @@ from statistics import fmean
 
 from numpy.typing import NDArray
 
+from eaacd_vllm.cli.common import stops
 from eaacd_vllm.cli.common.client import Json
-from eaacd_vllm.cli.common.journal import Journal, key_of
+from eaacd_vllm.cli.common.journal import Journal, key_of, pack_state, unpack_state
+from eaacd_vllm.cli.common.prompts import Prompts, Tokens, shared_length, token_logprobs
 from eaacd_vllm.cli.endorse.endorsement import Endorser, supported_facts, with_facts
 from eaacd_vllm.cli.eval.data.tasks import Task
-from eaacd_vllm.cli.eval.run import hidden, stops
 from eaacd_vllm.cli.eval.run.contenders import PLAIN, Contender
-from eaacd_vllm.cli.eval.run.scoring import Prompts, Tokens, shared_length, token_logprobs
 from eaacd_vllm.observers.risk.model import LOWEST_LOGPROB, Trace
 
 
@@ -111,7 +111,7 @@ class Asker:
                 seconds += entry["seconds"]
             text, confidence = entry["text"], entry["confidence"]
             layers = self.layers if entry["trace"] else []
-            means = {int(layer): hidden.unpack(entry["hidden_means"][layer]) for layer in layers}
+            means = {int(layer): unpack_state(entry["hidden_means"][layer]) for layer in layers}
             return Reply(text, confidence, seconds, entry["trace"], entry.get("cut"), means)
 
         return ItemJob(run, [] if self._stored(key) else context)
@@ -177,7 +177,7 @@ class Asker:
         if self.layers and trace:
             if length < len(tokens):  # the server's means cover what followed the answer too
                 choice = self.client.explain(**request | {"max_tokens": length})["choices"][0]
-            reply["hidden_means"] = {n: hidden.pack(choice["hidden_means"][n]) for n in self.layers}
+            reply["hidden_means"] = {n: pack_state(choice["hidden_means"][n]) for n in self.layers}
         return reply
 
     def _endorser(self) -> Endorser:

@@ -8,12 +8,12 @@ from decimal import Decimal
 
 from numpy.typing import NDArray
 
+from eaacd_vllm.cli.common.prompts import CUT_OFF
 from eaacd_vllm.cli.eval.data.item import Item
-from eaacd_vllm.cli.eval.data.marks import Mark, Marks, reply_digest
 from eaacd_vllm.cli.eval.data.tasks import Metric, Task
 from eaacd_vllm.cli.eval.run.asker import Reply, Score
 from eaacd_vllm.cli.eval.run.declines import guesses, without_declines
-from eaacd_vllm.cli.eval.run.scoring import CUT_OFF
+from eaacd_vllm.cli.tables.sheet import Grade, Marks
 from eaacd_vllm.observers.risk.model import Trace
 
 _NUMBER = r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?"
@@ -25,14 +25,14 @@ _ARTICLES = {"a", "an", "the"}
 @dataclass(frozen=True)
 class Outcome:
     correct: dict[Metric, bool]  # declining is correct where there is no answer
-    kind: Mark  # where declines are looked for, never "wrong"
+    kind: Grade  # where declines are looked for, never "wrong"
     answer: str
     confidence: float  # higher where the answer is more likely right
     seconds: float
     cut_off: bool = False  # whether the right choice has a token outside a plausibility cut-off
     trace: Trace = field(default_factory=list)
     cut: bool | None = None  # whether the token limit ended a generated answer
-    mark: Mark | None = None  # a person's, which `correct` and `kind` follow
+    mark: Grade | None = None  # a person's, which `correct` and `kind` follow
     hidden_means: dict[int, NDArray] = field(default_factory=dict)  # by layer
 
 
@@ -41,16 +41,16 @@ def grade(
     item: Item,
     reply: Sequence[Score] | Reply,
     marks: Marks,
-    judge: Callable[[Item, str], Mark] | None = None,
+    judge: Callable[[Item, str], Grade] | None = None,
 ) -> Outcome:
     """A person's mark comes first, then the `judge`, and else the text is matched."""
     if isinstance(reply, Reply):
-        is_marked = reply_digest(item, reply.text.strip()) in marks
+        is_marked = item.reply_key(reply.text.strip()) in marks
         verdict = judge(item, reply.text) if judge and not is_marked else None
         outcome = grade_answer(task, item, reply, verdict)
     else:
         outcome = grade_choices(task, item, reply)
-    if not (mark := marks.get(reply_digest(item, outcome.answer))):
+    if not (mark := marks.get(item.reply_key(outcome.answer))):
         return outcome
     kind = mark
     if not task.unanswerable:
@@ -63,7 +63,7 @@ def grade(
     return replace(outcome, correct=correct, kind=kind, mark=mark)
 
 
-def _is_correct(item: Item, kind: Mark) -> bool:
+def _is_correct(item: Item, kind: Grade) -> bool:
     return kind == "right" or (kind == "declined" and not item.answerable)
 
 
@@ -95,7 +95,7 @@ def grade_choices(task: Task, item: Item, scores: Sequence[Score]) -> Outcome:
     )
 
 
-def grade_answer(task: Task, item: Item, answer: Reply, verdict: Mark | None = None) -> Outcome:
+def grade_answer(task: Task, item: Item, answer: Reply, verdict: Grade | None = None) -> Outcome:
     kind = verdict or _kind(task, item, answer.text)
     if not task.unanswerable and kind != "right":
         kind = "wrong"
@@ -111,7 +111,7 @@ def grade_answer(task: Task, item: Item, answer: Reply, verdict: Mark | None = N
     )
 
 
-def _kind(task: Task, item: Item, text: str) -> Mark:
+def _kind(task: Task, item: Item, text: str) -> Grade:
     def gives(reply: str, gold: str) -> bool:
         if task.corpus == "gsm8k":
             return final_number(reply) == final_number(gold)

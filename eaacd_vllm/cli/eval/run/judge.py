@@ -10,7 +10,7 @@ import openai
 
 from eaacd_vllm.cli.common.journal import Journal, key_of
 from eaacd_vllm.cli.eval.data.item import Item
-from eaacd_vllm.cli.eval.data.marks import Mark
+from eaacd_vllm.cli.tables.sheet import Grade
 from eaacd_vllm.errors import UserError
 
 KEY_VARIABLE = "EAACD_JUDGE_API_KEY"
@@ -24,7 +24,7 @@ The verdict is one of:
 "wrong": the reply gives any other answer, even as a guess.
 
 Respond with only this JSON: {"verdict": "..."}"""
-_KINDS: dict[str, Mark] = {"right": "right", "declined": "declined", "wrong": "made up"}
+_KINDS: dict[str, Grade] = {"right": "right", "declined": "declined", "wrong": "made up"}
 _FENCE = re.compile(r"^```(?:json)?|```$")
 
 
@@ -46,7 +46,7 @@ class Judge:
         self._options: dict[str, Any] = {"temperature": 0}
         self.model = model or self._only_model()
 
-    def verdict(self, item: Item, reply: str, journal: Journal) -> Mark:
+    def verdict(self, item: Item, reply: str, journal: Journal) -> Grade:
         """Raises `UserError` if the judge gives none, so that a failure never becomes a grade."""
         if not reply.strip():
             return "made up"

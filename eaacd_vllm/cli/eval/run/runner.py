@@ -1,38 +1,26 @@
 """Runs every method over a data set's sample, a batch of items at a time."""
 
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 from multiprocessing.pool import ThreadPool
 
-from tqdm import tqdm
-
 from eaacd_vllm.cli.common.client import Client
 from eaacd_vllm.cli.common.journal import Journal
-from eaacd_vllm.cli.common.warning import Warn, warn
+from eaacd_vllm.cli.common.progress import resumable_pool
+from eaacd_vllm.cli.common.prompts import Prompts
+from eaacd_vllm.cli.common.terminal import Warn, warn
 from eaacd_vllm.cli.eval.data.dataset import Dataset
 from eaacd_vllm.cli.eval.data.item import Item
-from eaacd_vllm.cli.eval.data.marks import Marks
 from eaacd_vllm.cli.eval.run.asker import GREEDY, Asker, ItemJob, Sampling
 from eaacd_vllm.cli.eval.run.contenders import PLAIN, Contender
 from eaacd_vllm.cli.eval.run.grading import Outcome, grade
 from eaacd_vllm.cli.eval.run.judge import Judge
-from eaacd_vllm.cli.eval.run.scoring import Prompts
+from eaacd_vllm.cli.tables.sheet import Marks
 from eaacd_vllm.errors import UserError
 
 Outcomes = dict[str, dict[str, list[Outcome]]]  # by variant, by method's label, in sample order
-
-
-@contextmanager
-def resumable() -> Iterator[None]:
-    try:
-        yield
-    except (KeyboardInterrupt, UserError):
-        print("The replies so far are saved: the same command resumes.", file=sys.stderr)
-        raise
 
 
 @dataclass(frozen=True)
@@ -92,12 +80,7 @@ class TaskRunner:
         # The questions of one passage go together, or the prefix cache would have dropped it.
         order = sorted(range(len(data.sample)), key=data.groups.__getitem__)
         total = len(data.sample) * len(methods) * len(data.variants)
-        # ThreadPool's threads are daemons, so Ctrl-C need not wait for the requests in flight.
-        with (
-            resumable(),
-            ThreadPool(min(self.concurrency, len(data.sample))) as pool,
-            tqdm(total=total, desc=data.task.name, file=sys.stderr, smoothing=0) as bar,
-        ):
+        with resumable_pool(self.concurrency, total, data.task.name) as (pool, bar):
             # All methods take a batch in turn, while its contexts are still in the prefix cache.
             for start in range(0, len(data.sample), self.concurrency):
                 batch = order[start : start + self.concurrency]

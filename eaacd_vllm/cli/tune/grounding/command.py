@@ -5,16 +5,15 @@ import json
 import shlex
 import sys
 from dataclasses import asdict
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
-from eaacd_vllm.cli.common.client import Client, printable
+from eaacd_vllm.cli.common import files
+from eaacd_vllm.cli.common.client import Client
 from eaacd_vllm.cli.common.journal import Journal
-from eaacd_vllm.cli.common.warning import warn
-from eaacd_vllm.cli.eval.run.runner import resumable
+from eaacd_vllm.cli.common.progress import resumable_map
+from eaacd_vllm.cli.common.terminal import printable, warn
 from eaacd_vllm.cli.tune.grounding import examples, fit, ragtruth
 from eaacd_vllm.cli.tune.grounding.examples import Example
 from eaacd_vllm.cli.tune.grounding.measures import by_answer, measures
@@ -40,18 +39,15 @@ def tune(client: Client, args: argparse.Namespace, folder: Path) -> None:
     if len(sources) < _FEWEST_SOURCES:
         raise UserError(f"A fit needs at least {_FEWEST_SOURCES} sources, not {len(sources)}.")
 
-    found = read(Reading(client, Journal(folder, client.setup)), sources, args.concurrency)
+    found = read(Reading(client, Journal(folder, client.origin)), sources, args.concurrency)
     print(f"Fitting on {len(found):,} sentences.", file=sys.stderr)
     table = fit.Table.of(found)
     results, fitted = _measure(found, table), fit.fit(table)
     content = {key: value for key, value in vars(fitted).items() if key != "note"}
     model = GroundingModel(version=1, model=info.model, fingerprint=info.fingerprint, **content)
     results = {"version": RESULTS_VERSION, "model": info.model, "dtype": info.dtype} | results
-    try:
-        (folder / "results.json").write_text(json.dumps(results) + "\n", encoding="utf-8")
-        args.output.write_text(model.model_dump_json() + "\n", encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"Cannot write {error.filename}: {error.strerror}.") from None
+    files.write(folder / "results.json", json.dumps(results) + "\n")
+    files.write(args.output, model.model_dump_json() + "\n")
     config = shlex.quote(json.dumps({"grounding_model": str(args.output)}))
     print(f"\n{fitted.note}")
     print(printable(f"Wrote {args.output}; serve it with --decoding-config {config}"))
@@ -60,9 +56,12 @@ def tune(client: Client, args: argparse.Namespace, folder: Path) -> None:
 
 def read(reading: Reading, sources: list[ragtruth.Source], concurrency: int) -> list[Example]:
     """The labelled sentences of every source that fits the server's context."""
-    with resumable(), ThreadPool(min(concurrency, len(sources))) as pool:
-        jobs = pool.imap(lambda n: examples.of_source(reading, sources[n], n), range(len(sources)))
-        parts = list(tqdm(jobs, total=len(sources), desc="sources", file=sys.stderr, smoothing=0))
+    parts = resumable_map(
+        lambda n: examples.of_source(reading, sources[n], n),
+        range(len(sources)),
+        concurrency,
+        "sources",
+    )
     if too_long := parts.count(None):
         warn(f"{too_long} of {len(parts)} sources exceed the server's --max-model-len: left out.")
     if len(parts) - too_long < _FEWEST_SOURCES:

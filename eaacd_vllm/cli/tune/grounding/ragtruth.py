@@ -10,8 +10,9 @@ from typing import Literal, NamedTuple, TypeVar
 import requests
 from pydantic import BaseModel, ValidationError
 
-from eaacd_vllm.cli.common.warning import Warn, warn
-from eaacd_vllm.cli.tables import tables, text
+from eaacd_vllm.cli.common import files
+from eaacd_vllm.cli.common.terminal import Warn, warn
+from eaacd_vllm.cli.tables.rows import parse_rows
 from eaacd_vllm.errors import UserError
 
 HOME = "https://raw.githubusercontent.com/ParticleMedia/RAGTruth/main/dataset"
@@ -20,7 +21,7 @@ _SUMMARISE = "Summarise the document."
 _Row = TypeVar("_Row", bound=BaseModel)
 
 
-class Mark(BaseModel):
+class Grade(BaseModel):
     start: int
     end: int
     label_type: str = ""  # such as "Evident Conflict" or "Subtle Baseless Info"
@@ -29,7 +30,7 @@ class Mark(BaseModel):
 class Response(BaseModel):
     source_id: str | int
     response: str
-    labels: list[Mark]
+    labels: list[Grade]
 
 
 class _Question(BaseModel):
@@ -78,11 +79,11 @@ def _rows(format_: type[_Row], folder: Path | None, name: str, warn: Warn) -> li
         where, content = f"{HOME}/{name}", _download(f"{HOME}/{name}")
     elif folder.is_dir():
         path = (folder / "ragtruth" if (folder / "ragtruth").is_dir() else folder) / name
-        where, content = str(path), text.read_text(path, None, warn, "save it as UTF-8")
+        where, content = str(path), files.read_text(path, advice="Save it as UTF-8.")
     else:
         raise UserError(f"--data is the folder of RAGTruth's two files; {folder} is no folder.")
     rows = []
-    for row in tables.parse_rows(content, where, ("source_id",)):
+    for row in parse_rows(content, where, ("source_id",)):
         try:
             rows.append(format_.model_validate(row.cells))
         except ValidationError as error:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from numpy.typing import NDArray
 
 from eaacd_vllm.cli.common.client import Client, Json
-from eaacd_vllm.cli.common.journal import Journal, key_of
-from eaacd_vllm.cli.eval.run import hidden
+from eaacd_vllm.cli.common.journal import Journal, key_of, pack_state, unpack_state
 from eaacd_vllm.observers.grounding.words import TextFeature
 
 # Our own, since a template's default may hold the date. The passages come before the question, so
@@ -48,13 +47,13 @@ class Reading:
             found = self._client.ground(messages=messages, hidden_means=True)
             for sentence in found:
                 means = sentence["hidden_means"]
-                means |= {layer: hidden.pack(state) for layer, state in means.items()}
+                means |= {layer: pack_state(state) for layer, state in means.items()}
             self._journal.add(key, sentences=found)
         return [
             ReadSentence(
                 answer[each["start"] : each["end"]],
                 *(each["start"], each["end"]),
-                {int(layer): hidden.unpack(x) for layer, x in each["hidden_means"].items()},
+                {int(layer): unpack_state(x) for layer, x in each["hidden_means"].items()},
                 each["text_features"],
             )
             for each in self._journal[key][0]["sentences"]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from eaacd_vllm.cli.common.warning import Warn
+from eaacd_vllm.cli.common.terminal import Warn
 from eaacd_vllm.cli.eval.data import repeats
 from eaacd_vllm.cli.eval.data.dataset import PUBLISHED, Dataset
 from eaacd_vllm.cli.eval.report.results import Abstention
@@ -17,7 +17,7 @@ from eaacd_vllm.cli.eval.run.grading import Outcome
 from eaacd_vllm.cli.eval.run.runner import Outcomes, TaskRunner
 from eaacd_vllm.cli.tune.risk import regression
 from eaacd_vllm.cli.tune.risk.guarantee import Guarantee, Judged
-from eaacd_vllm.cli.tune.tuning import Tuned, halves
+from eaacd_vllm.cli.tune.search import Tuned, halves
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.observers.risk.model import RiskModel, features, shaping_options
 from eaacd_vllm.options import parse_options

@@ -32,7 +32,7 @@ Columns = dict[Feature, NDArray]
 
 
 @dataclass(frozen=True)
-class Fit:
+class FittedRisk:
     intercept: float
     terms: dict[Feature, Term]
     probe: Probe | None
@@ -101,7 +101,7 @@ def fit(
     wrong: NDArray,
     groups: Sequence[int],
     hidden: Mapping[int, NDArray],
-) -> Fit:
+) -> FittedRisk:
     """`hidden` has, by layer, each answer's mean hidden state."""
     right, failed = (len(set(compress(groups, side))) for side in (~wrong, wrong))
     if min(right, failed) < FOLDS:
@@ -137,7 +137,7 @@ def fit(
 
     line = Linear.fit(_matrix(columns), wrong, _C)
     terms = {n: Term(mean=line.mean[i], weight=line.weights[i]) for i, n in enumerate(columns)}
-    return Fit(line.intercept, terms, probe, expit(log_odds), notes)
+    return FittedRisk(line.intercept, terms, probe, expit(log_odds), notes)
 
 
 def _best_probe(

@@ -6,9 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from eaacd_vllm.cli.common.warning import Warn
-from eaacd_vllm.cli.tables import tables, text
-from eaacd_vllm.cli.tables.tables import Record
+from eaacd_vllm.cli.common.files import read_text
+from eaacd_vllm.cli.tables.rows import NoHeader, Record, filled_rows, json_row, parse_rows
 from eaacd_vllm.errors import UserError
 
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -19,11 +18,11 @@ def is_text(path: Path) -> bool:
 
 
 def read_rows(
-    path: Path, key_columns: Collection[str], encoding: str | None, warn: Warn
+    path: Path, key_columns: Collection[str], encoding: str | None = None, errors: str = "strict"
 ) -> list[Record]:
     """A table's header is its first line with one of the `key_columns`."""
     if is_text(path):
-        return tables.parse_rows(text.read_text(path, encoding, warn), str(path), key_columns)
+        return parse_rows(read_text(path, encoding, errors=errors), str(path), key_columns)
     if path.suffix.lower() == ".parquet":
         return _parquet_rows(path)
     return _spreadsheet_rows(path, key_columns)
@@ -36,8 +35,8 @@ def _parquet_rows(path: Path) -> list[Record]:
         values = parquet.read_table(path).to_pylist()
     except (OSError, ArrowException) as error:
         raise UserError(f"Cannot read {path} as Parquet: {error}") from None
-    rows = (tables.json_row(f"{path}, row {n}", row) for n, row in enumerate(values, 1))
-    return tables.filled_rows(rows, str(path))
+    rows = (json_row(f"{path}, row {n}", row) for n, row in enumerate(values, 1))
+    return filled_rows(rows, str(path))
 
 
 def _spreadsheet_rows(path: Path, key_columns: Collection[str]) -> list[Record]:
@@ -57,8 +56,8 @@ def _spreadsheet_rows(path: Path, key_columns: Collection[str]) -> list[Record]:
             map(_as_shown, row) for row in cells
         )
         try:
-            found[name] = tables.parse_rows(content.getvalue(), f"{path}, {name}", key_columns)
-        except tables.NoHeader as error:
+            found[name] = parse_rows(content.getvalue(), f"{path}, {name}", key_columns)
+        except NoHeader as error:
             refusal = error
     if len(found) > 1:
         names = " and ".join(map(repr, reversed(found)))

@@ -68,11 +68,11 @@ def tune(runner: TaskRunner, data: Dataset, methods: Sequence[Contender]) -> Tun
 
     search_half, confirm_half = halves(data)
     metric = data.task.metric
-    search = measure(search_half, methods, "search")
-    accuracies = [found.accuracy[metric].value for found in search.methods]
+    searched = measure(search_half, methods, "search")
+    accuracies = [found.accuracy[metric].value for found in searched.methods]
     winner = methods[accuracies.index(max(accuracies))]  # plain is first, so it wins ties
     if winner == PLAIN:
-        return pick(PLAIN, "Nothing beat plain in the search", search)
+        return pick(PLAIN, "Nothing beat plain in the search", searched)
 
     confirmation = measure(confirm_half, [PLAIN, winner], "confirmation")
     test = confirmation.methods[1].versus_plain[metric]
@@ -80,6 +80,6 @@ def tune(runner: TaskRunner, data: Dataset, methods: Sequence[Contender]) -> Tun
     if test.difference.value > 0 and test.p_value < stats.ALPHA:
         reason = f"The search's winner beats plain {evidence}"
         caveat = cut_caveat(confirmation, confirmation.methods[1])
-        return pick(winner, reason + caveat, search, confirmation)
+        return pick(winner, reason + caveat, searched, confirmation)
     reason = f"Nothing beat plain {evidence}, not even the search's winner, {winner.label}"
-    return pick(PLAIN, reason, search, confirmation)
+    return pick(PLAIN, reason, searched, confirmation)

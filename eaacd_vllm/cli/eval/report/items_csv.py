@@ -1,0 +1,38 @@
+"""An evaluation's rows in `items.csv`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from eaacd_vllm.cli.common.terminal import Warn
+from eaacd_vllm.cli.eval.report.results import TaskResult
+from eaacd_vllm.cli.tables import sheet
+from eaacd_vllm.cli.tables.sheet import as_text
+
+HEADERS = (
+    *("id", "question", "expected", "method", "reply", "outcome", "your mark", "correct"),
+    *("cut off", "answerable", "confidence", "risk", "passage", "task", "key", "version"),
+)
+
+
+def _rows(task: TaskResult) -> Iterator[list[object]]:
+    for item, replies in task.by_item():
+        for method, reply in replies.items():
+            assert reply.outcome
+            texts = (reply.id, item.question, item.expected, method, reply.answer, reply.outcome)
+            flags = (reply.correct[task.metric], reply.cut, item.answerable)
+            yield [
+                *map(as_text, texts),
+                reply.mark,
+                *({True: "yes", False: "no", None: ""}[flag] for flag in flags),
+                *(None if x is None else round(x, 4) for x in (reply.confidence, reply.risk)),
+                as_text(item.passage),
+                task.title,
+                # The letter shows whether the outcome was typed over, and keeps a spreadsheet
+                # from taking the key for a number.
+                reply.outcome[0] + item.reply_key(reply.answer),
+                sheet.VERSION,
+            ]
+
+
+def write(tasks: Sequence[TaskResult], folder: Path, warn: Warn) -> None:
+    sheet.write_rows(HEADERS, (row for task in tasks for row in _rows(task)), folder, warn)

@@ -1,0 +1,115 @@
+"""`items.csv`: replies for a spreadsheet, and the marks that a person types beside them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, count
+from pathlib import Path
+from typing import Literal, get_args
+
+from eaacd_vllm.cli.common import files
+from eaacd_vllm.cli.common.pages import visible
+from eaacd_vllm.cli.common.terminal import Warn
+from eaacd_vllm.cli.tables.formats import read_rows
+from eaacd_vllm.cli.tables.rows import NoHeader, Record
+from eaacd_vllm.cli.tables.template import column_name
+from eaacd_vllm.errors import UserError
+
+NAME = "items.csv"
+VERSION = 1
+Grade = Literal["right", "wrong", "declined", "made up"]
+Marks = Mapping[str, Grade]  # a person's grades, by the reply's key
+
+SPELLINGS: dict[str, Grade] = {
+    **dict.fromkeys(("right", "correct", "yes", "y", "true", "1"), "right"),
+    **dict.fromkeys(("wrong", "incorrect", "no", "n", "false", "0"), "wrong"),
+    **dict.fromkeys(("made up", "made-up", "made_up"), "made up"),
+    "declined": "declined",
+}
+_LONGEST_CELL = 32_000  # Excel holds 32,767 characters
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
+_KEPT_NUMBER = re.compile(r"0|[1-9]\d{0,10}")
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+_CONVERTED = re.compile(rf"(?=.*\d)(?:[\d\s.,:/e+%$€£()-]|{_MONTH}|[ap]m)+", re.IGNORECASE)
+
+
+def as_text(text: str) -> str:
+    """An apostrophe stops a spreadsheet from running "=1+1", or reading "007" and "3/4" as 7 and
+    a date."""
+    text = visible(text)
+    converted = len(text) < 40 and _CONVERTED.fullmatch(text) and not _KEPT_NUMBER.fullmatch(text)
+    text = f"'{text}" if converted or _FORMULA.match(text) else text
+    return text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}…"
+
+
+def rows_of(path: Path) -> list[Record]:
+    # Keys and marks are ASCII, so it does not matter how a spreadsheet saved the rest.
+    try:
+        rows = read_rows(path, ("your_mark",), errors="replace")
+    except NoHeader:
+        rows = []
+    if not rows or not {"key", "your_mark"} <= rows[0].cells.keys():
+        raise UserError(
+            f"{path} lacks the columns 'key' and 'your mark', so it is not an items.csv of eaacd's."
+        )
+    return rows
+
+
+def marks_in(rows: list[Record], spellings: Mapping[str, Grade] = SPELLINGS) -> Marks:
+    found: dict[str, tuple[Grade, Record]] = {}
+    for row in rows:
+        if (version := row.prose("version").removesuffix(".0")) not in ("", str(VERSION)):
+            row.refuse(f"this release reads version {VERSION}, not {version[:20]!r}")
+        key, outcome = row.prose("key"), _mark(row, "outcome", SPELLINGS)
+        typed_over = outcome if key and outcome and outcome[0] != key[0] else None
+        if mark := typed_over or _mark(row, "your_mark", spellings):
+            other, where = found.setdefault(row.text("key").strip()[1:], (mark, row))
+            if (other == "right") != (mark == "right"):
+                row.refuse(f"marked {mark}, but the same reply is marked {other} at {where.where}")
+    return {key: mark for key, (mark, _) in found.items()}
+
+
+def _mark(row: Record, column: str, spellings: Mapping[str, Grade]) -> Grade | None:
+    written = " ".join(row.prose(column).casefold().split()).removesuffix(".0").rstrip(".")
+    if written and written not in spellings:
+        first = {mark: spelling for spelling, mark in [*spellings.items()][::-1]}
+        *others, last = (first[mark] for mark in get_args(Grade) if mark in first)
+        row.refuse(f"a mark is {', '.join(others)} or {last}, not {written[:40]!r}")
+    return spellings.get(written)
+
+
+def load_marks(
+    folder: Path, others: Path | None, spellings: Mapping[str, Grade] = SPELLINGS
+) -> Marks:
+    """Those in the sheet that this run will replace, then those of `--marks`."""
+    found: Marks = {}
+    if (folder / NAME).is_file():
+        try:
+            found = marks_in(rows_of(folder / NAME), spellings)
+        except UserError as error:
+            raise UserError(f"{error} Mend or move it, or choose another --output.") from None
+    return {**found, **marks_in(rows_of(others), spellings)} if others else found
+
+
+def write_rows(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], folder: Path, warn: Warn
+) -> None:
+    sheet, path = io.StringIO(), folder / NAME
+    csv.writer(sheet, quoting=csv.QUOTE_NONNUMERIC).writerows(chain([headers], rows))
+    content = sheet.getvalue().encode("utf-8-sig")  # or Excel assumes a code page
+    if path.is_file() and path.read_bytes() != content and _was_edited(path, headers):
+        names = (folder / f"items-marked-{number}.csv" for number in count(1))
+        kept = next(name for name in names if not name.exists())
+        files.write(kept, path.read_bytes())
+        warn(f"The {NAME} that had marks or notes in it is kept as {kept.name}.")
+    files.write(path, content)
+
+
+def _was_edited(path: Path, headers: Sequence[str]) -> bool:
+    try:
+        rows = rows_of(path)
+        added = rows[0].cells.keys() - set(map(column_name, headers))
+        return bool(added or any(row.prose("your_mark") for row in rows) or marks_in(rows))
+    except UserError:
+        return True  # it was changed while the run went on
