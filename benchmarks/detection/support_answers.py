@@ -1,9 +1,15 @@
 """Has the served model answer a help desk's questions, and lists the sentences to label.
 
-python -m benchmarks.detection.support_answers --url URL --output DIR
+python -m benchmarks.detection.support_answers --url URL --output DIR [--fresh]
 
 Each article is given with questions that it answers, questions on its subject that it does not, and
 the questions of another article. `data/support_answers.jsonl` holds Granite's answers, labelled.
+
+`--fresh` asks the chats of `data/fresh_answers.jsonl` instead: other bots, with tables, tool
+results and follow-ups, in English, Spanish and German. The chats are model-written and the
+sentences model-labelled. It is a test set: fit nothing on it, and choose nothing by it. Its answers
+are those of ibm-granite/granite-3.1-1b-a400m-instruct in bfloat16 on a CPU, decoded plainly and
+greedily for at most 96 tokens. Rounding depends on the batch, so some differ in another run.
 """
 
 import argparse
@@ -22,6 +28,7 @@ from eaacd_vllm.observers.grounding.sentences import split
 
 DATA = Path(__file__).parents[1] / "data"
 SYSTEM = "You are a company's support assistant. Use the help article to answer the customer."
+FRESH = "fresh_answers.jsonl"
 MAX_TOKENS = 96
 _FAR = 7  # articles between one and the one whose questions it is beside the point for
 
@@ -31,10 +38,10 @@ def articles() -> dict[str, dict[str, Any]]:
     return {article["id"]: article for article in listed["articles"]}
 
 
-def labelled() -> list[dict[str, Any]]:
+def labelled(file: str = "support_answers.jsonl") -> list[dict[str, Any]]:
     """Granite's answers. Each sentence is model-labelled as invented, contradicts, supported,
     no claim or unclear. Some answers also have accepted answers and a grade."""
-    lines = (DATA / "support_answers.jsonl").read_text(encoding="utf-8").splitlines()
+    lines = (DATA / file).read_text(encoding="utf-8").splitlines()
     return [json.loads(line) for line in lines]
 
 
@@ -60,17 +67,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_server_arguments(parser)
     parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--fresh", action="store_true", help=f"ask the chats of {FRESH}")
     args, by_id = parser.parse_args(), articles()
     with Client(args.url, args.api_key) as client, ThreadPool(48) as pool:
         reading = Reading(client, Journal(args.output, client.origin))
 
-        def answered(row: dict[str, str]) -> str:
-            answer = reading.answer(chat(by_id[row["article"]], row["question"]), MAX_TOKENS)
+        def answered(row: dict[str, Any]) -> str:
+            messages = row.get("messages") or chat(by_id[row["article"]], row["question"])
+            answer = reading.answer(messages, MAX_TOKENS)
             sentences = [[start, end, None] for start, end, *_ in split(answer)]
             return json.dumps({"version": 1, **row, "answer": answer, "sentences": sentences})
 
-        lines = pool.map(answered, questions(), chunksize=1)
-    (args.output / "support_answers.jsonl").write_text("\n".join(lines) + "\n")
+        lines = pool.map(answered, labelled(FRESH) if args.fresh else questions(), chunksize=1)
+    file = FRESH if args.fresh else "support_answers.jsonl"
+    (args.output / file).write_text("\n".join(lines) + "\n")
 
 
 if __name__ == "__main__":
