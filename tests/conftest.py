@@ -1,19 +1,28 @@
+import contextlib
 import functools
 import json
+import os
 
 import pytest
-import torch
 
-from tests.support.checkpoints import build_checkpoint
-from tests.support.reference import Reference
+from tests.support import forking
 from tests.support.server import serve
 
-torch.set_num_threads(1)  # the tensors are tiny, and the server needs the other core
+os.environ["OMP_NUM_THREADS"] = "1"  # the tensors are tiny, and the other worker needs its core
+
+
+def pytest_configure(config):
+    if forking.LAUNCHER not in os.environ:  # xdist's workers inherit it
+        stack = contextlib.ExitStack()
+        stack.enter_context(forking.launcher())
+        config.add_cleanup(stack.close)
 
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of a tiny checkpoint, by its name in `support/checkpoints.py`."""
+    from tests.support.checkpoints import build_checkpoint
+
     return functools.cache(lambda name: build_checkpoint(name, tmp_path_factory.mktemp(name)))
 
 
@@ -27,7 +36,7 @@ def server(checkpoint):
         *("--max-num-batched-tokens", 256, "--long-prefill-token-threshold", 32),
         *("--max-num-seqs", 32, "--kv-cache-memory-bytes", 2**28, "--max-logprobs", 259),
         *("--enable-prompt-tokens-details", "--enable-scale-out", "--trust-request-chat-template"),
-        env={"OMP_NUM_THREADS": "1", "VLLM_ENABLE_COHERE_API": "1"},
+        env={"VLLM_ENABLE_COHERE_API": "1"},
     ) as running:
         yield running
 
@@ -35,4 +44,6 @@ def server(checkpoint):
 @pytest.fixture(scope="session")
 def reference(checkpoint):
     """The reference for `server`."""
+    from tests.support.reference import Reference
+
     return Reference(checkpoint("qwen"), amateur=checkpoint("dense"))

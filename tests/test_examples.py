@@ -3,12 +3,12 @@
 import json
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.command import run
+from tests.support.forking import python
 from tests.support.server import environment, serve
 
 pytestmark = pytest.mark.slow
@@ -18,7 +18,7 @@ LABELS = ("plain", "eaacd", "cad", "message", "tool")
 
 
 def answers(example, argument):
-    command = [sys.executable, EXAMPLES / example, argument]
+    command = [python(), EXAMPLES / example, argument]
     output = subprocess.check_output(command, env=environment(), text=True, timeout=600)
     lines = (line.partition(": ") for line in output.split("\n"))
     return {method: text for method, _, text in lines if method in LABELS}
@@ -51,7 +51,7 @@ def test_retrieval_with_a_tool(checkpoint):
         '{"backend": "xgrammar", "disable_any_whitespace": true}',
     )
     flags = ("--decoding", "cad", "--kv-cache-memory-bytes", 2**24, *tools, *compact)
-    with serve(checkpoint("granite"), *flags, env={"OMP_NUM_THREADS": "1"}) as server:
+    with serve(checkpoint("granite"), *flags) as server:
         assert answers("retrieval.py", server.url).keys() == {"message", "tool"}
         assert server.metric("eaacd_requests_total", method="cad") == 2
 

@@ -11,6 +11,7 @@ from eaacd_vllm import cpu
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.upstream import releases
 from tests.support.checkpoints import build_checkpoint
+from tests.support.forking import python
 from tests.support.server import VLLM, environment, free_port
 
 
@@ -104,7 +105,7 @@ def test_shared_weights_need_a_named_kernel_only_if_we_would_choose_one(checkpoi
 
 def test_the_command_refuses_a_dense_model_in_one_line(checkpoint):
     address = ["--host", "127.0.0.1", "--port", str(free_port())]
-    command = [VLLM, "serve", "--decoding", "eaacd", checkpoint("dense"), *address]
+    command = [python(), VLLM, "serve", "--decoding", "eaacd", checkpoint("dense"), *address]
     run = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=300)
     output = run.stdout + run.stderr
     assert run.returncode == 1

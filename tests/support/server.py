@@ -14,9 +14,10 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support import forking
+
 VLLM = Path(sys.executable).with_name("vllm")
-# vLLM's GPU runner and our kernels, on the CPU.
-INTERPRETER = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+INTERPRETER = forking.INTERPRETER
 # Taken at import: configuring vLLM in this process changes the environment.
 INHERITED = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
 
@@ -78,9 +79,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def serve(model, *flags, env=None, vllm=VLLM, api_key=None, timeout=600):
+def serve(model, *flags, env=None, vllm=None, api_key=None, timeout=600):
+    """`vllm` is an executable to start in the ordinary way. Without it, the server is a fork."""
     port = free_port()
-    command = [vllm, "serve", model, *flags, "--host", "127.0.0.1", "--port", port]
+    command = [vllm] if vllm else [forking.python(), VLLM]
+    command += ["serve", model, *flags, "--host", "127.0.0.1", "--port", port]
     command += ["--api-key", api_key] if api_key else []
     return started(command, port, str(model), env, api_key, timeout)
 
@@ -124,5 +127,5 @@ def _wait_until_healthy(server, timeout):
         with contextlib.suppress(httpx.TransportError):
             if server.http.get("/health").is_success:
                 return
-        time.sleep(0.25)
+        time.sleep(0.1)
     raise RuntimeError(f"The server did not start:\n{server.errors()}")

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tests.support.forking import python
 from tests.support.risk import risk_file
 from tests.support.server import VLLM, environment
 
@@ -23,7 +24,8 @@ def test_a_stray_option_is_an_error_for_its_line_alone(checkpoint, tmp_path):
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     config = json.dumps({"risk_model": risk_file(tmp_path, model, "eaacd")})
     flags = ["--decoding", "eaacd", "--decoding-config", config, "--max-num-seqs", "2"]
-    command = [VLLM, "run-batch", "--model", model, "-i", "in.jsonl", "-o", "out.jsonl", *flags]
+    command = [python(), VLLM, "run-batch", "--model", model, *flags]
+    command += ["-i", "in.jsonl", "-o", "out.jsonl"]
     subprocess.run(command, env=environment(), cwd=tmp_path, check=True, timeout=600)
 
     stray, right = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
