@@ -23,6 +23,8 @@ def register() -> None:
         from eaacd_vllm.models import register_models
 
         register_models()
+        with contextlib.suppress(UserError):  # `count_steps` raises it, if the server decodes
+            patch(hook_scheduler)
     for wrapper in (add_decoding_flags, accept_decoding_keywords, configure_decoding):
         patch(wrapper)
 
@@ -84,6 +86,16 @@ def configure_decoding(
         if serving:  # one sentence, instead of one at the end of a traceback
             raise SystemExit(f"eaacd-vllm: {error}") from None
         raise
+
+
+def hook_scheduler(get_class: Any, self: Any) -> Any:
+    """Only the engine's process calls this, and no other should pay for importing the scheduler.
+    Without `--decoding` a step has no counts, so the hook changes nothing."""
+    from eaacd_vllm.engine.scheduler import forward_counts
+
+    with contextlib.suppress(UserError):
+        patch(forward_counts)
+    return get_class(self)
 
 
 def _configure(args: Any, create_config: Any, serving: bool) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from vllm.utils import torch_utils
 
 from eaacd_vllm.engine import plan
+from eaacd_vllm.engine.counting import Counting
 from eaacd_vllm.engine.graphs import Graphs
 from eaacd_vllm.engine.jobs import Jobs
 from eaacd_vllm.engine.method_inputs import Batch
@@ -55,15 +55,14 @@ class Decoder:
         self.max_requests = runner.max_num_reqs
         self.jobs = Jobs(self.model, self.methods, server, self.max_rows)
         self.graphs = Graphs(self.device, self.max_rows)
-        # By method: tokens that ran a second time, which observers hear of with its next rows.
-        self.shadow_tokens: Counter[str] = Counter()
+        self.counting = Counting(server.methods, runner.max_num_reqs)
 
     def run_weak_models(self, batch: Batch, segments: Sequence[Segment]) -> None:
         """Every token of their requests, sampled or not, since each extends a KV cache."""
         for name in self.jobs.weak:
             ours = (segment for segment in segments if segment.request.call.method == name)
             rows = [segment.row(position) for segment in ours for position in segment.positions]
-            self.shadow_tokens[name] += len(rows)
+            self.counting.shadow_tokens[name] += len(rows)
             if self.graphs.holds(name) and len(rows) <= max(self.max_rows, self.max_requests):
                 # A request may read a prefix that another fills in this same step.
                 rows.sort(key=lambda row: row.position)
@@ -82,14 +81,17 @@ class Decoder:
     ) -> Tensor:
         """[`size` logits rows, V]: the methods' logits for `rows`, and `stock` ones elsewhere."""
         stock = functools.cache(stock)
-        if watched := [Shown(row, row.logits_row) for row in rows if not row.request.contrasts]:
+        plain = (row for row in rows if not row.request.contrasts)
+        if watched := [Shown(row, row.logits_row) for row in plain if row.request.observers]:
             self.observing.watch(watched, Source(stock(), stock(), {}))
         rows = self._not_skipped(batch, [row for row in rows if row.request.contrasts], stock)
 
         def logits_of(alike: Sequence[PlannedRow]) -> Tensor:
             contrast = self._contrast(batch, alike, constrain)
-            source = Source(contrast.plain, contrast.logits, contrast.signals())
-            self.observing.watch(self._shown(alike, range(len(alike))), source)
+            self.counting.add_contrasted(alike, contrast)
+            if shown := [Shown(row, at) for at, row in enumerate(alike) if row.request.observers]:
+                source = Source(contrast.plain, contrast.logits, contrast.signals())
+                self.observing.watch(shown, source)
             return contrast.logits
 
         return self._assemble(rows, logits_of, lambda row: row.logits_row, stock, size)
@@ -111,23 +113,16 @@ class Decoder:
     ) -> Sequence[PlannedRow]:
         if self.skip_bound is None:
             return rows
-        if skipped := skipped_rows(batch, rows, stock, self.skip_bound, self.max_rows):
-            places = [row.logits_row for row in skipped]
+        if not (skipped := skipped_rows(batch, rows, stock, self.skip_bound, self.max_rows)):
+            return rows
+        self.counting.add_skipped(skipped)
+        if shown := [Shown(row, row.logits_row) for row in skipped if row.request.observers]:
             uncertainty = torch.zeros(len(stock()))
+            places = [row.logits_row for row in skipped]
             uncertainty[places] = torch.tensor([*skipped.values()], dtype=torch.float32)
             source = Source(stock(), stock(), {"lambda": uncertainty}, skipped=True)
-            self.observing.watch(self._shown([*skipped], places), source)
+            self.observing.watch(shown, source)
         return [row for row in rows if row not in skipped]
-
-    def _shown(self, rows: Sequence[PlannedRow], places: Sequence[int]) -> list[Shown]:
-        """Shares each method's `shadow_tokens` out among its rows."""
-        left, shown = Counter(row.request.call.method for row in rows), []
-        for row, place in zip(rows, places, strict=True):
-            method = row.request.call.method
-            shown.append(Shown(row, place, self.shadow_tokens[method] // left[method]))
-            self.shadow_tokens[method] -= shown[-1].shadow_tokens
-            left[method] -= 1
-        return shown
 
     def _assemble(
         self,
@@ -157,7 +152,7 @@ class Decoder:
         contrast = self.graphs.run(job)
         if self.graphs.holds(job.kind):  # a replay runs no Python, and its shadow takes every row
             batch.shadow_tokens = 0 if call.shadow == "none" else len(rows)
-        self.shadow_tokens[call.method] += batch.shadow_tokens
+        self.counting.shadow_tokens[call.method] += batch.shadow_tokens
         self._cut_off(contrast, rows, constrain)
         return contrast
 
@@ -165,11 +160,11 @@ class Decoder:
         self, contrast: Contrast, rows: Sequence[PlannedRow], constrain: Constrain
     ) -> None:
         """In place, judging by the plain logits as the request's own constraints leave them."""
-        cut = {index: row for index, row in enumerate(rows) if row.request.options.cutoff}
+        cut = {index: row for index, row in enumerate(rows) if row.request.cutoff}
         if not cut:
             return
         which = slice(len(rows)) if len(cut) == len(rows) else self._upload([*cut], torch.int64)
-        cutoffs = self._upload([row.request.options.cutoff for row in cut.values()], torch.float32)
+        cutoffs = self._upload([row.request.cutoff for row in cut.values()], torch.float32)
         plain = judged = contrast.plain[which]
         allowed = None
         if (constrained := constrain(plain, [*cut.values()])) is not None:

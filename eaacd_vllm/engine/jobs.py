@@ -73,7 +73,7 @@ class Jobs:
             view = MethodInputs(batch, declared, weak, hidden, length, *places)
             return self.methods[call.method](view, table[3:].view(torch.float32), call.variant)
 
-        columns = [(*row.place, row.request.slot, *row.settings) for row in rows]
+        columns = [(row.token, row.sequence, row.request.slot, *row.settings) for row in rows]
         padding = (*last.place, last.request.slot, *last.request.padding)
         return Job(kind, columns, padding, compute, load)
 

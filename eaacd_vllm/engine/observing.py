@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -34,7 +33,6 @@ class Source(NamedTuple):
 class Shown(NamedTuple):
     row: PlannedRow
     place: int  # in its `Source`
-    shadow_tokens: int = 0
 
 
 class WatchedRows:
@@ -42,11 +40,10 @@ class WatchedRows:
 
     def __init__(self, shown: Sequence[Shown], source: Source, taps: Taps) -> None:
         self._shown, self._source, self._taps = shown, source, taps
-        self._places = [place for _, place, _ in shown]
-        self.options: Sequence[Options] = [row.request.options for row, _, _ in shown]
-        self.length = max(row.position for row, _, _ in shown) + 1
+        self._places = [place for _, place in shown]
+        self.options: Sequence[Options] = [row.request.options for row, _ in shown]
+        self.length = max(row.position for row, _ in shown) + 1
         self.skipped = source.skipped
-        self.shadow_tokens: Sequence[int] = [tokens for _, _, tokens in shown]
 
     @cached_property
     def plain(self) -> Tensor:
@@ -76,7 +73,7 @@ class WatchedRows:
 
     @cached_property
     def _table(self) -> Tensor:
-        columns = [(place, row.token) for row, place, _ in self._shown]
+        columns = [(place, row.token) for row, place in self._shown]
         return upload(columns, self._source.plain.device)
 
 
@@ -138,11 +135,10 @@ class Observing:
         self._read: WeakKeyDictionary[Request, list[list[Tensor]]] = WeakKeyDictionary()
 
     def watch(self, shown: Sequence[Shown], source: Source) -> None:
-        """Call this before anything overwrites `source`."""
+        """Every row has an observer. Call this before anything overwrites `source`."""
         by_observers = defaultdict(list)
         for one in shown:
-            if names := one.row.request.observers:
-                by_observers[names].append(one)
+            by_observers[one.row.request.observers].append(one)
         for names, alike in by_observers.items():
             watched = WatchedRows(alike, source, self._taps)
             kept = {name: self.observers[name].watch(watched) for name in names}
@@ -207,12 +203,11 @@ def to_front_end(
     """By request: its rows of the channel. `scores` are what vLLM itself had put there."""
     sent = dict(scores)
     for rows, numbers in observed:
-        packed = channel.pack(numbers)
-        own = slice(0, 0)
-        for sequence, alike in groupby(row.sequence for row in rows):
-            own, name = slice(own.stop, own.stop + len([*alike])), request_ids[sequence]
+        sizes = Counter(request_ids[row.sequence] for row in rows)  # a request's rows are adjacent
+        start = 0
+        for name, lines in zip(sizes, channel.pack(numbers).split([*sizes.values()]), strict=True):
+            own, start = slice(start, start + sizes[name]), start + sizes[name]
             if name in scores:
-                sent[name] = channel.pack([[x[own] for x in xs] for xs in numbers], scores[name])
-            else:
-                sent[name] = packed[own]
+                lines = channel.pack([[x[own] for x in xs] for xs in numbers], scores[name])
+            sent[name] = lines
     return sent

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -81,7 +82,16 @@ class Request:
             read_back,
         )
 
-    @property
+    @cached_property
+    def cutoff(self) -> float:
+        return self.options.cutoff
+
+    @cached_property
+    def skip_settings(self) -> tuple[int, ...]:
+        """What the skip's kernel needs, as a table holds it."""
+        return bits([*self.skip, self.temperature, self.unflattened])
+
+    @cached_property
     def skips_by_noise(self) -> bool:
         return self.skip.certain and self.temperature > 0
 
@@ -147,14 +157,14 @@ def segments(input_batch: InputBatch, requests: dict[str, Request]) -> list[Segm
 
 
 def sampled_rows(batch: Iterable[Segment]) -> list[PlannedRow]:
-    return [
-        segment.row(segment.positions[nth - len(segment.logits_rows)])._replace(
-            logits_row=row, nth=nth
-        )
-        for segment in batch
-        if not segment.request.read_back
-        for nth, row in enumerate(segment.logits_rows)
-    ]
+    rows = []
+    for request, sequence, first_token, positions, logits_rows in batch:
+        if not request.read_back:
+            first = len(positions) - len(logits_rows)  # the last tokens are the sampled ones
+            for nth, logits_row in enumerate(logits_rows):
+                token, position = first_token + first + nth, positions[first + nth]
+                rows.append(PlannedRow(request, token, sequence, position, False, logits_row, nth))
+    return rows
 
 
 def scored_rows(batch: Iterable[Segment]) -> list[PlannedRow]:

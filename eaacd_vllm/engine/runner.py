@@ -69,9 +69,10 @@ class DecodingRunner(Runner):
         super().add_requests(scheduler_output)
         decoder = self.decoder
         for new in scheduler_output.scheduled_new_reqs:
+            slot = self.req_states.req_id_to_index[new.req_id]
+            decoder.counting.add_request(slot, None)
             if (admitted := Admitted.of(params := new.sampling_params)) is None:
                 continue
-            slot = self.req_states.req_id_to_index[new.req_id]
             if admitted.reads_cached_context:  # score whatever the cache did not supply
                 self.prompt_logprobs_worker.prompt_logprob_start[slot] = 0
             if admitted.read_back:  # it asked for scores only to limit the prefix cache's hit
@@ -89,6 +90,8 @@ class DecodingRunner(Runner):
                 read_back=range(*admitted.read_back or (0, 0)),
                 adapter=decoder.model.adapters.of_slot(slot),
             )
+            if not request.read_back:
+                decoder.counting.add_request(slot, request.call.method)
             if request.contrasts or request.observers:
                 self._requests[new.req_id] = request
             if request.skips_by_noise:
@@ -159,7 +162,8 @@ class DecodingRunner(Runner):
     ) -> dict[str, Tensor]:
         scores = score(compute_logits, hidden_states, input_batch, *args)
         observed, self._observed = self._observed, []
-        return to_front_end(observed, input_batch.req_ids, scores)
+        counts = self.decoder.counting.take(input_batch)
+        return to_front_end(observed, input_batch.req_ids, scores) | counts
 
     def batch(self, input_batch: Any, hidden_states: Tensor) -> Batch:
         token_ids = self.req_states.all_token_ids  # [slots, positions]; the GPU runner wraps it

@@ -7,7 +7,6 @@ from torch import Tensor
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
 
 from eaacd_kernels import Sampling, SkipBound, skippable
-from eaacd_vllm.engine import plan
 from eaacd_vllm.engine.graphs import upload
 from eaacd_vllm.engine.kernels import KERNELS
 from eaacd_vllm.engine.method_inputs import Batch
@@ -42,12 +41,8 @@ def skipped_rows(
 
 
 def _ask(batch: Batch, rows: Sequence[PlannedRow], logits: Tensor, bound: SkipBound) -> Tensor:
-    def column(row: PlannedRow) -> tuple[int, ...]:
-        request = row.request
-        numbers = plan.bits([*request.skip, request.temperature, request.unflattened])
-        return row.logits_row, request.slot, row.token, *numbers
-
-    table = upload([column(row) for row in rows], logits.device)
+    columns = [(r.logits_row, r.request.slot, r.token, *r.request.skip_settings) for r in rows]
+    table = upload(columns, logits.device)
     places, slots, tokens = table[:3]
     certain, below, fixed, temperature, unflattened = table[3:].view(torch.float32)
     sampling = None

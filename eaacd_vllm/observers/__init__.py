@@ -79,7 +79,6 @@ class _TraceStartup(OptionSet):
 
 
 BUILT_IN = (
-    ObserverDeclaration("counters", "eaacd_vllm.observers.counters:Counters", always_offered=True),
     ObserverDeclaration(
         "trace", "eaacd_vllm.observers.trace:Trace", startup=_TraceStartup, always_offered=True
     ),

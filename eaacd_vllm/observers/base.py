@@ -67,7 +67,6 @@ class Watched(Residuals, Protocol):
     options: Sequence[Options]
     length: int  # more than any row's position
     skipped: bool  # their method was not run, since its result was certain
-    shadow_tokens: Sequence[int]  # each row's share of the tokens that its method ran again
 
     @property
     def plain(self) -> Tensor:

@@ -155,6 +155,15 @@ PATCHES = {
         f"{_RESPONSES}._make_response_parser",
         takes="request tokenizer chat_template_kwargs",
     ),
+    # plugin.py, engine/scheduler.py and api/replies/counting.py
+    "hook_scheduler": _at("vllm.config.scheduler:SchedulerConfig.get_scheduler_cls", takes=""),
+    "forward_counts": _at(
+        "vllm.v1.core.sched.scheduler:Scheduler.update_from_output",
+        takes="scheduler_output model_runner_output",
+    ),
+    "count_emitted_tokens": _at(
+        f"{_OUTPUTS}:OutputProcessor.process_outputs", takes="engine_core_outputs ..."
+    ),
     # Methods that engine/worker.py and engine/runner.py override.
     "install_runner_mixin": _at("worker.init_device", takes=""),
     "check_after_warm_up": _at("worker.compile_or_warm_up_model", takes=""),

@@ -5,6 +5,7 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from tests.support.checkpoints import CONTEXT, EOS, VOCAB
@@ -179,6 +180,29 @@ def test_stop_strings(server):
     (stopped,) = server.complete("Stop", stop=[stop], **letters)
     assert stopped["finish_reason"] == "stop"
     assert stopped["text"] == whole["text"][: whole["text"].index(stop)]
+
+
+def test_counters_leave_out_what_the_engine_ran_past_a_stop_string(server, reference):
+    """Each method's own counters, from a batch that mixes them."""
+    prompt, body = random_prompt(13, 9), {"allowed_token_ids": [*range(64, 90)], "max_tokens": 40}
+    methods, names = ("eaacd", "temper", "plain"), ("tokens", "lambda")
+
+    def counters(method):
+        return np.array([server.metric(f"eaacd_{name}_total", method=method) for name in names])
+
+    def stopped(method):
+        return server.complete(prompt, {"decoding": method}, stop=[stops[method]], **body)[0]
+
+    stops = {m: server.complete(prompt, {"decoding": m}, **body)[0]["text"][4:6] for m in methods}
+    before = [*map(counters, methods)]
+    with ThreadPoolExecutor() as pool:
+        choices = [*pool.map(stopped, methods)]
+    for method, choice, old in zip(methods, choices, before, strict=True):
+        tokens = choice["token_ids"]
+        steps = reference.steps(prompt + tokens[:-1], {"decoding": "temper"}, len(prompt) - 1)
+        uncertainty = sum(step.uncertainty for step in steps) * (method != "plain")
+        assert len(tokens) <= 6
+        assert counters(method) - old == pytest.approx([len(tokens), uncertainty], rel=1e-3)
 
 
 @each_cut_off

@@ -10,6 +10,7 @@ from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
 from eaacd_vllm.api.replies import answers
+from eaacd_vllm.api.replies.counting import count_steps
 from eaacd_vllm.api.requests.admission import (
     DOCUMENTS_KEY,
     Admission,
@@ -78,7 +79,8 @@ def set_up_answers(init: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     init(self, *args, **kwargs)
     if admission := admission_of(self.input_processor):
         answers.read_with(self.output_processor, admission)
-        metrics.start_at_zero(self.model_config.served_model_name, admission.server.methods)
+        name = self.model_config.served_model_name
+        count_steps(self.output_processor, name, admission.server.methods)
 
 
 def note_truncation(apply: Any, self: Any, tokenizer: Any, prompt: Any) -> Any:

@@ -52,7 +52,7 @@ def run(worker: Any) -> bool:
         # A pipeline's last stage cannot run prompts alone. It offers no method that they check.
         is_pipeline = runner.vllm_config.parallel_config.pipeline_parallel_size > 1
         outcomes = {} if is_pipeline else measure(worker)
-    decoder.shadow_tokens.clear()  # start-up is not traffic
+    decoder.counting.discard()
     set_random_seed(runner.vllm_config.model_config.seed)
     if not outcomes.pop(NOISE, Outcome(0, 0)).passed:
         decoder.sampler.noise_is_known = False

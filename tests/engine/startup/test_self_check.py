@@ -45,7 +45,7 @@ def test_a_healthy_start_leaves_no_trace(checkpoint):
 
     llm = load(checkpoint("granite"), "eaacd,scmoe,end")  # too few layers for END to run
     runner = llm.llm_engine.model_executor.driver_worker.model_runner
-    assert not runner.decoder.shadow_tokens.total()
+    assert not runner.decoder.counting.shadow_tokens.total()
     assert runner.decoder.sampler.noise_is_known
     assert not runner.req_states.req_id_to_index
 
