@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from eaacd_vllm.cli.common.journal import digest
 from eaacd_vllm.cli.eval.data.item import Item
 from eaacd_vllm.cli.eval.data.tasks import Task
 from eaacd_vllm.cli.study.intervals import interval, spell
@@ -30,7 +31,11 @@ def measure(
     # All at once, so that an item that is too long stops the study before it starts.
     encoded = [encode(subject, task, item, max_context) for item in items]
     return [
-        {"item": item.digest, "gold": item.gold, **_score(subject, context, endings, options)}
+        {
+            "item": digest(item.question),
+            "gold": item.gold,
+            **_score(subject, context, endings, options),
+        }
         for item, (context, endings) in zip(
             tqdm(items, desc="groups", unit="item"), encoded, strict=True
         )
