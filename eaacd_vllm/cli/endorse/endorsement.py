@@ -18,6 +18,7 @@ from eaacd_vllm.cli.common import stops
 from eaacd_vllm.cli.common.client import Client
 from eaacd_vllm.cli.common.prompts import Prompts, token_logprobs
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.observers.grounding.sentences import split
 
 _PLAIN = {"decoding": "plain"}
 _SPLIT = """Rewrite each text as a list of short facts.
@@ -88,8 +89,7 @@ class Candidate:
 
 
 def sentences(text: str) -> list[str]:
-    """The "1." of a numbered list ends none."""
-    return re.split(r"(?<=[^\d\s][.!?])\s+|(?<=\d\d[.!?])\s+|\n+", text)
+    return [text[sentence.start : sentence.end] for sentence in split(text)]
 
 
 def bullets(text: str) -> list[str]:

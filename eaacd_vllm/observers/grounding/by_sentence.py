@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eaacd_vllm.observers.base import Ending, Reader
+from eaacd_vllm.observers.grounding.redaction import Redactor
 from eaacd_vllm.observers.grounding.sentences import Sentence, Splitter
 
 
@@ -24,8 +25,8 @@ class SentenceReader(Reader):
     next token, and an answer's very last token has none.
     """
 
-    def __init__(self) -> None:
-        self._splitter = Splitter()
+    def __init__(self, splitter: Splitter | Redactor | None = None) -> None:
+        self._splitter = splitter or Splitter()
         self._rows: list[NDArray] = []
         self._pieces: deque[_Piece] = deque()
         self._waiting: deque[tuple[Sentence, list[int]]] = deque()  # for their tokens' numbers
@@ -37,10 +38,6 @@ class SentenceReader(Reader):
     @property
     def content(self) -> str:
         return self._splitter.text
-
-    def judged_length(self) -> int:
-        """How much of the content holds no sentence that has yet to be judged."""
-        return self._waiting[0][0].before if self._waiting else self._splitter.settled
 
     def add(self, tokens: Sequence[int], numbers: NDArray | None) -> None:
         assert numbers is not None

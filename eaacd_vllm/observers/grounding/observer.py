@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,7 +12,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.messages import Span
 from eaacd_vllm.observers import metrics
 from eaacd_vllm.observers.base import (
     Asked,
@@ -25,6 +25,7 @@ from eaacd_vllm.observers.base import (
 from eaacd_vllm.observers.grounding.by_sentence import SentenceReader
 from eaacd_vllm.observers.grounding.citations import Citation, CitationIndex
 from eaacd_vllm.observers.grounding.probe import GroundingModel
+from eaacd_vllm.observers.grounding.redaction import Redactor
 from eaacd_vllm.observers.grounding.sentences import Sentence
 from eaacd_vllm.observers.grounding.words import sentence_terms, terms, text_features
 from eaacd_vllm.observers.spans import Spans
@@ -89,19 +90,19 @@ class Grounding(Observer):
 
 class _Judging(SentenceReader):
     def __init__(self, observer: Grounding, asked: Asked, index: CitationIndex) -> None:
-        super().__init__()
+        self._redactor = Redactor()
+        super().__init__(self._redactor)
         self._model, self._asked, self._index = observer.model, asked, index
         self._labels = observer.setup.served_name, asked.options.decoding
         self._prompt_terms = terms(asked.prompt_text()) if self._model.terms else set()
         self._threshold = observer.threshold(asked.options)
         self._sentences = Spans()
         self.edits = observer.may_hold(asked)
-        self.dropped: list[Span] = []
-        self._dropped_length = 0
-        self._line_keeps_text = False
+        self.dropped = self._redactor.dropped
+        self._unplaced: deque[tuple[Sentence, dict[str, Any]]] = deque()
 
     def settled(self) -> int:
-        return self.judged_length()
+        return self._redactor.settled
 
     def fields(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"sentences": self._sentences}
@@ -113,6 +114,9 @@ class _Judging(SentenceReader):
         return fields
 
     def judge(self, sentence: Sentence, text: str, mean: NDArray | None) -> None:
+        if sentence.kind == "code":
+            self._redactor.decide(keep=True)
+            return
         own = sentence_terms(text)
         score = math.nan if mean is None else float(mean[0])
         unsupported = self._model.unsupported(score, text_features(own, self._prompt_terms))
@@ -121,19 +125,16 @@ class _Judging(SentenceReader):
         if flagged:
             self._count("flagged_sentences")
         if flagged and self.edits:
-            start, text = self._drop(sentence), ""
-        else:
-            start = sentence.start - self._dropped_length
-        self._line_keeps_text = (self._line_keeps_text or bool(text)) and not self._ends_line(
-            sentence
-        )
+            self._count("withheld_sentences")
         citations = [] if flagged else [*map(self._cited, self._index.cite(own))]
-        self._sentences.add(
-            start, text, unsupported=unsupported, flagged=flagged, citations=citations
-        )
+        values = {"unsupported": unsupported, "flagged": flagged, "citations": citations}
+        self._unplaced.append((sentence, values))
+        self._redactor.decide(not (flagged and self.edits))
+        self._place_settled()
 
     def finish(self, ending: Ending) -> str | None:
         super().finish(ending)
+        self._place_settled()
         if self._asked.adapter:
             self._count("grounding_outside_fit")
         if not self.dropped or ending.calls_tools:
@@ -148,22 +149,12 @@ class _Judging(SentenceReader):
     def withdraw(self) -> None:
         self._sentences.blank(citations=[])
 
-    def _drop(self, sentence: Sentence) -> int:
-        """With the spaces on one side, or its whole line. Returns its place in what is left."""
-        if self._line_keeps_text:
-            start, end = sentence.before, sentence.end
-        else:
-            start = sentence.before if self._ends_line(sentence) else sentence.start
-            end = sentence.after
-        start = max(start, self.dropped[-1][1] if self.dropped else 0)
-        place = start - self._dropped_length
-        self.dropped.append((start, end))
-        self._dropped_length += end - start
-        self._count("withheld_sentences")
-        return place
-
-    def _ends_line(self, sentence: Sentence) -> bool:
-        return self.content[sentence.after - 1] == "\n"
+    def _place_settled(self) -> None:
+        while self._unplaced and self._unplaced[0][0].end <= self._redactor.settled:
+            sentence, values = self._unplaced.popleft()
+            start, end = self._redactor.span_left(sentence)
+            text = self.content[sentence.start : sentence.start + end - start]
+            self._sentences.add(start, text, **values)
 
     def _cited(self, citation: Citation) -> dict[str, Any]:
         passage, start, end = self._asked.passages[citation.passage], citation.start, citation.end

@@ -55,6 +55,8 @@ class _Averaging(SentenceReader):
         self._layers, self._prompt_terms, self._sentences = layers, prompt_terms, Spans()
 
     def judge(self, sentence: Sentence, text: str, mean: NDArray | None) -> None:
+        if sentence.kind == "code":
+            return
         assert mean is not None  # every token of a message is read
         by_layer = np.nan_to_num(mean).reshape(len(self._layers), -1).tolist()
         self._sentences.add(
