@@ -1,6 +1,7 @@
 """What the benchmarks share: describing the machine, measuring memory, and writing results."""
 
 import json
+import os
 import platform
 from importlib.metadata import version
 from pathlib import Path
@@ -12,6 +13,7 @@ from tabulate import tabulate
 
 from tests.support.server import Server
 
+ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
 RESULTS_VERSION = 1
 
@@ -28,6 +30,15 @@ def machine() -> dict[str, Any]:
 def locate(model: str) -> str:
     """A name as it is, and a path in full: servers run in a folder of their own."""
     return str(Path(model).resolve()) if Path(model).exists() else model
+
+
+def random_weights_environment(spread: float, certain: float) -> dict[str, str]:
+    """For a server that imports `benchmarks.speed.random_weights`."""
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
+        "EAACD_BENCHMARK_SPREAD": str(spread),
+        "EAACD_BENCHMARK_CERTAIN": str(certain),
+    }
 
 
 def memory_mib(server: Server) -> float:

@@ -1,6 +1,6 @@
 """Tiny Qwen and Granite against the reference, with vLLM's CUDA graphs on, compiled and not.
 
-python -m benchmarks.gpu.correctness [short | long | two-ranks]
+python -m benchmarks.gpu.correctness [one | short | long | two-ranks]
 
 float32 must match within 0.005 at every position but a near-tie. bfloat16 flips many discrete
 choices, so there the median error over positions must be within `BF16_TOLERANCE`.
@@ -25,7 +25,7 @@ from tests.support.reference import Reference
 from tests.support.server import Server, serve
 
 BF16_TOLERANCE = 0.25
-CASES = [{}, {"eaacd_shadow": "reencode"}, {"eaacd_shadow": "none"}, {"eaacd_groups": 5}]
+OPTIONS = [{}, {"eaacd_shadow": "reencode"}, {"eaacd_shadow": "none"}, {"eaacd_groups": 5}]
 LONG_CONTEXT, LONG_PROMPT = 40_960, 2_500  # the reference's memory grows with the prompt's square
 
 
@@ -38,7 +38,8 @@ class Case:
     ranks: int = 1
 
 
-SETUPS = {
+CASES = {
+    "one": [Case("qwen-small", "float32", compiled=ON_GPU)],
     "short": [
         Case("qwen-small", "float32", True),
         Case("granite", "float32", False),
@@ -65,7 +66,7 @@ def flags(case: Case) -> list[Any]:
 def answers(server: Server, reference: Reference, case: Case) -> Iterator[tuple[Any, Any]]:
     """The served log-probabilities at each position, and the reference's step."""
     prompts = [compare.random_prompt(seed, 14 + 11 * seed) for seed in range(3)]
-    for options in CASES:
+    for options in OPTIONS:
         choices = server.complete(prompts, options, max_tokens=6, logprobs=5, prompt_logprobs=5)
         for prompt, choice in zip(prompts, choices, strict=True):
             served = compare.prompt_logprobs(choice) + compare.generated_logprobs(choice)
@@ -98,15 +99,15 @@ def check(path: Path, reference: Reference, case: Case) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("setups", nargs="?", choices=SETUPS, default="short")
-    setups = SETUPS[parser.parse_args().setups]
+    parser.add_argument("cases", nargs="?", choices=CASES, default="short")
+    cases = CASES[parser.parse_args().cases]
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(4 if ON_GPU else 1) as pool:
         paths = {
             name: build_checkpoint(name, Path(folder, name), max_position_embeddings=LONG_CONTEXT)
-            for name in {case.model for case in setups}
+            for name in {case.model for case in cases}
         }
-        jobs = [(paths[case.model], Reference(paths[case.model]), case) for case in setups]
+        jobs = [(paths[case.model], Reference(paths[case.model]), case) for case in cases]
         rows = list(pool.map(lambda job: check(*job), jobs))
     print_table(rows)
     if not all(row["passed"] for row in rows):

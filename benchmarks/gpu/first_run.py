@@ -17,20 +17,16 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.harness import ON_GPU
+from benchmarks.harness import ON_GPU, ROOT, random_weights_environment
 from benchmarks.speed.load import with_number_tokenizer
 from tests.support import compare
 from tests.support.checkpoints import build_checkpoint
 from tests.support.server import Server, serve
 
-ROOT = Path(__file__).parents[2]
 LAYERS = 3  # at real widths, these fit a card of 16 GiB
 BLOCK = 128  # of weights that share an FP8 scale
-RANDOM_WEIGHTS = {
-    "PYTHONPATH": str(ROOT),
-    "EAACD_BENCHMARK_SPREAD": "10",
-    "EAACD_BENCHMARK_CERTAIN": "0.5",
-}
+# On a CPU the defaults would take most of the memory, and minutes for the longest prompt.
+SMALL = () if ON_GPU else ("--max-model-len", 256, "--kv-cache-memory-bytes", 2**26)
 
 
 def real_widths(shape: str, folder: Path) -> list[Any]:
@@ -97,8 +93,8 @@ def main() -> None:
     parser.add_argument("server", nargs="?", choices=SERVERS, default="default")
     build = SERVERS[parser.parse_args().server]
     with tempfile.TemporaryDirectory() as folder:
-        command = [*build(Path(folder)), "--decoding", "eaacd"]
-        with serve(*command, env=RANDOM_WEIGHTS, timeout=1800) as server:
+        command = [*build(Path(folder)), "--decoding", "eaacd", *SMALL]
+        with serve(*command, env=random_weights_environment(10, 0.5), timeout=1800) as server:
             log = server.log()
             print(*re.findall(r"Decoding[ :].*| (?:attention|moe) +\|.*", log), sep="\n")
             if ON_GPU and "Triton, 0 CUDA graphs" in log:

@@ -9,12 +9,15 @@ import io
 import itertools
 import json
 import shlex
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import ON_GPU, locate, memory_mib, save
-from benchmarks.speed import load_report, transformers_reference
+import torch
+
+from benchmarks.harness import ON_GPU, locate, memory_mib, random_weights_environment, save
+from benchmarks.speed import load_report, sizing, transformers_reference
 from tests.support.server import Server, serve
 
 NO_SKIP = {"eaacd_skip": "off"}
@@ -46,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--prompt-tokens", nargs="+", type=int, default=[256, 4096])
     add("--new-tokens", type=int, default=128)
     add("--min-requests", type=int, default=3, help="for each figure; at least the concurrency")
-    add("--kv-cache-gib", type=float, default=32 if ON_GPU else 1, help="fixed, to compare memory")
+    add("--kv-cache-gib", type=float, help="default: 30%% of the card, up to 32; 1 on a CPU")
     add("--flags", type=shlex.split, default=[], help="more flags for every `vllm serve`")
     args = parser.parse_args()
     if not 0 <= args.certain <= 1:
@@ -136,11 +139,7 @@ def run(args: argparse.Namespace, model: str) -> Iterator[dict[str, Any]]:
     if args.random_weights:
         common += ["--load-format", "random"]
         common += ["--worker-extension-cls", "benchmarks.speed.random_weights.Register"]
-    env = {
-        "PYTHONPATH": str(Path(__file__).parents[2]),
-        "EAACD_BENCHMARK_SPREAD": str(args.spread),
-        "EAACD_BENCHMARK_CERTAIN": str(args.certain),
-    }
+    env = random_weights_environment(args.spread, args.certain)
 
     for flags, variants in servers(args):
         with serve(model, *common, *flags, env=env, timeout=1800) as server:
@@ -155,22 +154,36 @@ def run(args: argparse.Namespace, model: str) -> Iterator[dict[str, Any]]:
         )
 
 
+def fit_to_card(args: argparse.Namespace) -> None:
+    """Every server gets the same KV cache, so that their memory can be compared."""
+    free = torch.cuda.mem_get_info()[0] if ON_GPU else 0
+    args.layers = args.published_layers = 0
+    args.kv_cache_gib = args.kv_cache_gib or (sizing.cache_gib(free) if ON_GPU else 1)
+    if args.random_weights and ON_GPU:
+        config = json.loads(Path(args.model, "config.json").read_text())
+        args.layers = sizing.layers_that_fit(config, free)
+        args.published_layers = config["num_hidden_layers"]
+        print(f"{args.layers} of {args.published_layers} layers fit this card.", flush=True)
+
+
 def main() -> None:
-    args = parse_arguments()
-    model = locate(args.model)
-    if args.random_weights:
-        model = with_number_tokenizer(Path(model), args.output.resolve() / "model")
-    rows = []
-    for row in run(args, model):
-        rows.append(row)
-        print(json.dumps(row), flush=True)
-        settings = {key: str(value) for key, value in vars(args).items()}
-        save(args.output / "load.json", settings=settings, rows=rows)
+    args, rows = parse_arguments(), []
+    fit_to_card(args)
+    settings = {key: str(value) for key, value in vars(args).items()}
+    with tempfile.TemporaryDirectory() as folder:
+        model = locate(args.model)
+        if args.random_weights:
+            model = with_number_tokenizer(Path(model), Path(folder), args.layers)
+        for row in run(args, model):
+            rows.append(row)
+            save(args.output / "load.json", settings=settings, rows=rows)
+            print(load_report.latest(rows), flush=True)
     load_report.report(args.output / "load.json")
 
 
-def with_number_tokenizer(shape: Path, folder: Path) -> str:
-    """A copy of the config, with a tokenizer that writes each token as its number."""
+def with_number_tokenizer(shape: Path, folder: Path, layers: int = 0) -> str:
+    """A copy of the config, with a tokenizer that writes each token as its number. It has
+    `layers` layers, if that is not 0."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -180,6 +193,7 @@ def with_number_tokenizer(shape: Path, folder: Path) -> str:
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     # The benchmark's prompts may be longer than the context that the model was trained on.
     config["max_position_embeddings"] = max(config["max_position_embeddings"], 8192)
+    config["num_hidden_layers"] = layers or config["num_hidden_layers"]
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
 

@@ -37,6 +37,16 @@ def with_ratios(rows: list[Row]) -> list[Row]:
     return rows
 
 
+def latest(rows: list[Row]) -> str:
+    """A line on the last row, to print as soon as it is measured."""
+    row = with_ratios([dict(each) for each in rows])[-1]
+    ratio = f", {row['tpot_ratio']:.2f}x stock" if "tpot_ratio" in row else ""
+    return (
+        f"{row['variant']}, {row['concurrency']} at once, prompts of {row['prompt_tokens']}: "
+        f"{row['tpot_ms']:.2f} ms a token{ratio}"
+    )
+
+
 def judge(figure: float, limit: float, row: Row) -> str:
     shares = ["entropy_share"] if row["variant"] == "none" else LEAST_SHARES
     for name in shares:
@@ -106,7 +116,10 @@ def report(path: Path) -> None:
     title = f"{results['settings']['model']} on {machine['device']}, PyTorch {machine['torch']}"
     print(title)
     print_table(rows)
-    if machine["gpu"] and (held := targets(rows)):
+    layers, published = (results["settings"].get(key) for key in ("layers", "published_layers"))
+    if layers != published:
+        print(f"No target is judged: the card held only {layers} of {published} layers.")
+    elif machine["gpu"] and (held := targets(rows)):
         print_table(held)
     try:
         plot(rows, path.with_suffix(".png"), title)
