@@ -20,23 +20,30 @@ _RANDOM_SPREAD = 0.5  # of each of a random adapter's two factors, against that 
 class Adapters:
     """Does nothing on a server without `--enable-lora`."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, linear_head: bool) -> None:
         self._runner, self.enabled = runner, runner.vllm_config.lora_config is not None
         self._main: tuple[Any, Any] = (), ()
         self._current: int | None = None  # None while the main pass's table is set
+        # A table without an adapter suits any rows, as vLLM then runs no LoRA kernel. But the
+        # CPU's code for an adapted head does run, and needs a table as long as its rows.
+        self._may_share = linear_head or runner.device.type == "cuda"
+        self._main_suits_base = False
         if self.enabled:
             self._set = runner._set_active_loras
             patch(self.note_main_adapters, on=runner)
 
     def note_main_adapters(self, activate: Any, logits: Any, tokens: Any, *args: Any) -> None:
         self._main, self._current = (logits, tokens), None
+        self._main_suits_base = self._may_share and args == (set(),)  # no adapter is asked for
         activate(logits, tokens, *args)
 
     def of_slot(self, slot: int) -> int:
         return int(self._runner.lora_state.lora_ids[slot]) if self.enabled else BASE
 
     def use(self, adapter: int, rows: int) -> None:
-        """It copies to the device, so call it outside any graph."""
+        """Changing the table waits for the device, so call this outside any graph."""
+        if adapter == BASE and self._current is None and self._main_suits_base:
+            return
         if self.enabled:
             self._current = adapter
             self._set((adapter,) * rows, (adapter,) * rows, set())

@@ -81,7 +81,7 @@ class Decoder:
     ) -> Tensor:
         """[`size` logits rows, V]: the methods' logits for `rows`, and `stock` ones elsewhere."""
         stock = functools.cache(stock)
-        plain = (row for row in rows if not row.request.contrasts)
+        plain = [row for row in rows if not row.request.contrasts]
         if watched := [Shown(row, row.logits_row) for row in plain if row.request.observers]:
             self.observing.watch(watched, Source(stock(), stock(), {}))
         rows = self._not_skipped(batch, [row for row in rows if row.request.contrasts], stock)

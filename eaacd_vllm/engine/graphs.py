@@ -1,6 +1,7 @@
 """Runs work on a table of rows: from a CUDA graph if one was captured, else directly."""
 
 import bisect
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,7 +34,8 @@ def upload(columns: Sequence[Column], device: torch.device) -> Tensor:
 
 def _lines(columns: Sequence[Column]) -> np.ndarray:
     aligned = [*columns, *[columns[-1]] * (-len(columns) % _ALIGNMENT)]
-    return np.array(aligned, np.int32).T.copy()
+    flat = np.fromiter(itertools.chain.from_iterable(aligned), np.int32)  # quicker than `array`
+    return flat.reshape(len(aligned), len(aligned[0])).T.copy()
 
 
 class Graphs:

@@ -55,7 +55,7 @@ class Jobs:
         """`rows` share a call. `length` is the least context length to allow for."""
         last = rows[-1]
         call, declared = last.request.call, last.request.options.declaration
-        kind, length = None, max(length, *(row.position + 1 for row in rows))
+        kind, length = None, max(length, 1 + max([row.position for row in rows]))
         length = min(length, self.longest)  # with drafts, a row's position is only an upper bound
         if self.is_static(last):
             length = min(limit for limit in self.lengths(last) if limit >= length)

@@ -38,6 +38,7 @@ _ATTENTION_FUSIONS = (
     "fuse_qk_norm_rope_kvcache",
     "fuse_rope_kvcache_cat_mla",
 )
+_NO_TAPS = "offer only cad, cd or temper, without risk_layers or a fitted probe"
 _STALE_COMPILATION = (
     "The compiled model skips eaacd-vllm's taps; set VLLM_DISABLE_COMPILE_CACHE=1, "
     "or pass -cc.mode=0."
@@ -56,7 +57,7 @@ class TappedModel:
         self.parts = parts = Parts(self.module, family_of(self.config.model_config))
         reader = next((d.name for d in declared if not d.logits_only), None)
         self.head = lm_head(parts.text, self.config.model_config, reader)
-        self.adapters = Adapters(runner)
+        self.adapters = Adapters(runner, self.head.is_linear)
         self._connector = lambda: runner.kv_connector  # which vLLM sets later
         self._takes_embeddings = runner.uses_inputs_embeds
         # [kinds, tokens], in a model that places an image's tokens on several axes.
@@ -132,10 +133,23 @@ class TappedModel:
             return reached.args[0]
         raise self.skipped_taps()
 
+    def check_taps(self, tokens: int) -> None:
+        """After a step of this many tokens, which followed `Taps.mark_unwritten`."""
+        if not (written := self.taps.rows_written(tokens)):
+            raise self.skipped_taps()
+        if written < tokens:
+            advice = "set VLLM_RESIDUAL_SP_MIN_TOKENS=0, turn off any other sequence parallelism"
+            if self.config.parallel_config.use_sequence_parallel_moe:
+                advice = "remove --enable-expert-parallel or --data-parallel-size"
+            raise UserError(
+                f"eaacd-vllm's taps got only {written:,} of a step's {tokens:,} tokens, as happens "
+                f"when vLLM divides the residual stream between ranks; {advice}, or {_NO_TAPS}."
+            )
+
     def skipped_taps(self) -> UserError:
         cause = (
             "This model fuses a norm layer into another kernel, so it skips eaacd-vllm's taps; "
-            "offer only cad, cd or temper, without risk_layers or a risk model's probe."
+            f"{_NO_TAPS}."
         )
         is_compiled = any(
             getattr(m, "do_not_compile", True) is False for m in self.module.modules()

@@ -169,7 +169,7 @@ def sampled_rows(batch: Iterable[Segment]) -> list[PlannedRow]:
 
 def scored_rows(batch: Iterable[Segment]) -> list[PlannedRow]:
     rows: list[PlannedRow] = []
-    for segment in batch:
+    for segment in (segment for segment in batch if segment.request.scored):
         rows += (
             segment.row(position, scored=True) for position in segment.among(segment.request.scored)
         )

@@ -23,6 +23,7 @@ AttentionLayer: TypeAlias = Attention | MLAAttention
 
 FINAL = -1  # the stream after the last layer's attention; other streams are numbered by layer
 _UNWRITTEN = 12288.0  # exact in every dtype
+_MARKED = 8  # columns that hold it, since one activation could equal it by chance
 
 # A global, as vLLM's KV caches are to its ops: a buffer passed as an argument would become an
 # input of the compiled graph, which may copy all of it on every step.
@@ -141,12 +142,14 @@ class Taps:
             divert_attention(layer, self.query if tapped else None)
 
     def mark_unwritten(self) -> None:
-        """Puts a marker in each buffer, so that `any_unwritten` shows if a step missed one."""
+        """Puts a marker in every row, so that `rows_written` shows what the next step missed."""
         for buffer in self._buffers:
-            buffer[0] = _UNWRITTEN
+            buffer.flatten(1)[:, :_MARKED] = _UNWRITTEN
 
-    def any_unwritten(self) -> bool:
-        return any((buffer[0] == _UNWRITTEN).all() for buffer in self._buffers)
+    def rows_written(self, tokens: int) -> int:
+        """Of the first `tokens` rows, in the buffer that got the fewest."""
+        marks = (buffer.flatten(1)[:tokens, :_MARKED] for buffer in self._buffers)
+        return min((int((mark != _UNWRITTEN).any(1).sum()) for mark in marks), default=tokens)
 
 
 def _tap_norm(norm: Any, stream: int) -> None:

@@ -61,7 +61,7 @@ def assert_batch_matches(engine, cases, options):
     return outputs
 
 
-def test_a_batch_of_two_adapters_and_the_base_model(checkpoint, tmp_path):
+def test_a_batch_of_two_adapters_and_the_base_model(checkpoint, tmp_path, monkeypatch):
     model = checkpoint("qwen")
     cases = [adapted(model, tmp_path, 1), (None, Reference(model)), adapted(model, tmp_path, 2)]
     config = {"risk_model": risk_file(tmp_path, model, "eaacd")}
@@ -73,6 +73,13 @@ def test_a_batch_of_two_adapters_and_the_base_model(checkpoint, tmp_path):
         assert ["not with tuned" in warning for warning in warnings] == [True, False, True]
         for method in ("cad", "dola", "end", "temper"):
             assert_batch_matches(engine, cases, {"decoding": method, "passage_tokens": [2, 9]})
+
+        # Changing the table waits for a GPU, so steps without an adapter must leave it alone.
+        runner = engine.llm.llm_engine.model_executor.driver_worker.model_runner
+        adapters = runner.decoder.model.adapters
+        monkeypatch.setattr(adapters, "_set", lambda *_: pytest.fail("The table was changed."))
+        for method in ("eaacd", "cad"):
+            assert_batch_matches(engine, cases[1:2], {"decoding": method, "passage_tokens": [2, 9]})
 
 
 def test_observers_and_temper_work_with_an_adapter_on_the_head(checkpoint, tmp_path):

@@ -47,6 +47,12 @@ def test_two_ranks(checkpoint, tmp_path, name, flag, methods):
         # Any value lets two ranks share a memory node; 0 also leaves their threads unpinned.
         env={"OMP_NUM_THREADS": "1", "VLLM_CPU_SIM_MULTI_NUMA": "0"},
     ) as server:
+        samples = set()  # first, while the ranks' random states are as start-up left them
+        for engine in engines:
+            server.http.headers["X-data-parallel-rank"] = engine
+            (choice,) = server.complete(PROMPT, temperature=2, max_tokens=16)
+            samples.add(tuple(choice["token_ids"]))
+        assert len(samples) == len(engines)
         for engine in engines:
             server.http.headers["X-data-parallel-rank"] = engine
             assert_trace_matches(

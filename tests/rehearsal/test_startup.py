@@ -105,6 +105,12 @@ def test_grounding_makes_the_host_wait_no_more(started, show, case):
     assert report.waits["grounding"] == report.waits["plain"]
 
 
+@each(cases.ADAPTED)
+def test_lora_makes_the_host_wait_no_more_while_no_adapter_is_in_use(started, case):
+    with_lora, without = (started(one).waits for one in (case, cases.COSTED))
+    assert with_lora["eaacd"] - with_lora["plain"] <= without["eaacd"] - without["plain"]
+
+
 @each(cases.SLEEPING)
 def test_observers_work_after_a_sleep(started, case):
     report = started(case)

@@ -1,16 +1,18 @@
 """Proves at every start, on this device and this model, what serving takes for granted."""
 
 import logging
+import random
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.utils.gpu_sync_debug import gpu_sync_allowed
-from vllm.utils.torch_utils import set_random_seed
 
 from eaacd_vllm.engine import plan, stock
 from eaacd_vllm.engine.decoder import Decoder
@@ -24,6 +26,8 @@ from eaacd_vllm.errors import UserError
 logger = logging.getLogger(f"vllm.{__name__}")
 
 _FLOAT32_TOLERANCE = 1e-3
+# One rank has nobody to share rows with, and a CPU would spend a minute on its largest step.
+_LONE_CPU_TOKENS = 64
 # Rounding sends about one healthy row in 80 to another expert, and a small engine checks only one
 # row of a step. So a failed check runs on more random prompts, and is judged on all rows so far
 # after each of these numbers of draws.
@@ -47,13 +51,12 @@ def run(worker: Any) -> bool:
     """
     runner, start = worker.model_runner, time.monotonic()
     decoder = runner.decoder
-    with gpu_sync_allowed():
+    with gpu_sync_allowed(), _random_state_kept(runner.device):
         _check_plumbing(runner, decoder)
         # A pipeline's last stage cannot run prompts alone. It offers no method that they check.
         is_pipeline = runner.vllm_config.parallel_config.pipeline_parallel_size > 1
         outcomes = {} if is_pipeline else measure(worker)
     decoder.counting.discard()
-    set_random_seed(runner.vllm_config.model_config.seed)
     if not outcomes.pop(NOISE, Outcome(0, 0)).passed:
         decoder.sampler.noise_is_known = False
         logger.warning("vLLM's sampler draws other noise than we expect: no sample will skip.")
@@ -93,16 +96,29 @@ def measure(worker: Any, seed: int = 0) -> dict[Check, Outcome]:
     return outcomes
 
 
+@contextmanager
+def _random_state_kept(device: torch.device) -> Iterator[None]:
+    """vLLM has seeded each data-parallel rank differently, so that they draw different samples."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
+    random.setstate(python)
+    np.random.set_state(numpy)
+
+
 def _check_plumbing(runner: Runner, decoder: Decoder) -> None:
-    """That we can read the KV cache, and that a batch too large for a graph writes the taps."""
-    model = decoder.model
+    """That we can read the KV cache, and that the largest step writes every row of the taps.
+
+    Some models divide the residual stream between ranks, but only in steps above some size.
+    """
+    model, tokens = decoder.model, runner.max_num_tokens
     for layer in model.attention[:1] + model.attention[-1:]:
         check_layout(layer)
-    largest_graph = runner.vllm_config.compilation_config.max_cudagraph_capture_size or 1
+    if runner.device.type == "cpu" and get_tensor_model_parallel_world_size() == 1:
+        tokens = min(tokens, _LONE_CPU_TOKENS)
     model.taps.mark_unwritten()
-    runner._dummy_run(min(largest_graph + 1, runner.max_num_tokens))
-    if model.taps.any_unwritten():
-        raise model.skipped_taps()
+    hidden, _ = runner._dummy_run(tokens)
+    model.check_taps(min(tokens, len(hidden)))
 
 
 def _steps(worker: Any, seed: int) -> Iterator[Step]:
@@ -112,9 +128,8 @@ def _steps(worker: Any, seed: int) -> Iterator[Step]:
     methods = {request.call.method: request for request in reversed(requests)}.values()
     for state in trial_prompts.steps(worker, runner, seed, decoder.model.adapters):
         stock.vet(state, stock.Step, "runner.execute_model_state")
-        if decoder.model.taps.any_unwritten():
-            raise decoder.model.skipped_taps()
         inputs = state.input_batch
+        decoder.model.check_taps(inputs.num_tokens)
         batch = runner.batch(inputs, state.hidden_states)
         segments = plan.segments(inputs, dict.fromkeys(inputs.req_ids, requests[0]))
         if len(decoder.graphs) or get_tensor_model_parallel_world_size() > 1:

@@ -178,6 +178,27 @@ def test_a_model_that_skips_the_taps(checkpoint, monkeypatch):
         load(checkpoint("granite"))
 
 
+@pytest.mark.parametrize(
+    ("decoding", "config", "least"),
+    [("dola", None, 2), ("plain", {"risk_layers": [2]}, 32)],
+    ids=["a method's, in every step", "an observer's, in the largest step"],
+)
+def test_a_tap_that_gets_one_ranks_share_of_the_tokens(
+    checkpoint, monkeypatch, decoding, config, least
+):
+    from eaacd_vllm.engine import taps
+
+    def halved(self, norm, args, output, tap=taps._ResidualHook.__call__):
+        x = output[1] if isinstance(output, tuple) else args[0]
+        rows = x.reshape(-1, HIDDEN)
+        tap(self, norm, (rows[: len(rows) // 2] if len(rows) >= least else rows,), None)
+
+    monkeypatch.setattr(taps._ResidualHook, "__call__", halved)
+    refused = pytest.raises(UserError, match="only 16 of a step's 32 tokens.* VLLM_RESIDUAL_SP")
+    with refused, offline(checkpoint("qwen"), decoding, decoding_config=config):
+        pass
+
+
 def test_a_layer_that_hands_its_norm_to_an_all_reduce_is_tapped(checkpoint):
     """As DeepSeek-V3.2 and GLM-5 do on NVIDIA's GPUs. Fake tensors cannot build those."""
     from vllm.forward_context import set_forward_context
