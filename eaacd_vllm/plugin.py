@@ -119,10 +119,11 @@ def _patch_front_end(serving: bool, decodes: bool) -> None:
     releases.check_release()
 
     from eaacd_vllm.api.replies import answers
-    from eaacd_vllm.api.requests import engine_hooks
+    from eaacd_vllm.api.requests import engine_hooks, temperature
 
     engine_hooks.patch_requests()
     if decodes:
+        temperature.patch_temperatures(serving)
         answers.patch_outputs()
     if serving:
         from eaacd_vllm.api.requests import route_hooks

@@ -102,10 +102,21 @@ def test_dola_without_a_candidate_layer_is_refused(from_wheel):
     assert "dola_layers=low leaves no candidate" in response.text
 
 
-def test_our_routes_need_the_api_key(from_wheel):
+def test_only_routes_that_never_run_the_model_are_open_without_the_api_key(from_wheel):
+    body = {"model": from_wheel.model, "prompt": "a", "max_tokens": 1}
+    paths = from_wheel.http.get("/openapi.json").json()["paths"]
     with httpx.Client(base_url=from_wheel.url, trust_env=False) as anonymous:
-        assert anonymous.get("/v1/decoding").status_code == 401
-        assert anonymous.post("/v1/decoding/explain", json={"prompt": "a"}).status_code == 401
+        statuses = {
+            path: anonymous.request(method, path, json=body).status_code
+            for path, methods in paths.items()
+            for method in methods
+        }
+        assert anonymous.get("/metrics").is_success
+    open_ = {path for path, status in statuses.items() if status != 401}
+    assert {"/invocations", "/v1/decoding", "/v1/decoding/explain"} <= statuses.keys() - open_
+    reading = {"/health", "/ping", "/ready", "/readyz", "/metrics", "/load", "/version"}
+    assert "/health" in open_ <= reading | {"/tokenize", "/detokenize"}
+    assert from_wheel.http.post("/invocations", json=body).json()["choices"]
 
 
 def test_risk_model_scores_each_choice(from_wheel):

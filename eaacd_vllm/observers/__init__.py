@@ -40,7 +40,7 @@ class _Risk(OptionSet):
     risk_threshold: float | None = Field(
         default=None, ge=0, le=1, description="a number from 0 to 1"
     )
-    risk_tool_calls: Literal["judge", "pass"] = Field(default="judge", description="judge or pass")
+    risk_tool_calls: Literal["judge", "pass"] = Field(default="pass", description="judge or pass")
     decline_text: str = Field(
         default="I don't know.", max_length=10_000, description="a text of up to 10,000 characters"
     )

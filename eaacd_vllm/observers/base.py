@@ -165,6 +165,10 @@ class Observer:
     def wants(self, options: Options, explained: bool) -> bool:
         return getattr(options, self.name) != "off"
 
+    def default_temperature(self, options: Options) -> float | None:
+        """For a request that gives none. None leaves it to vLLM."""
+        return None
+
     def check(self, asked: Asked) -> None:
         """Raise `UserError` to refuse a request that it wants."""
 

@@ -155,6 +155,20 @@ PATCHES = {
         f"{_RESPONSES}._make_response_parser",
         takes="request tokenizer chat_template_kwargs",
     ),
+    # api/requests/temperature.py
+    "note_routes_admission": _at(f"{_ENGINE}.async_llm:AsyncLLM.__init__", takes="..."),
+    "default_temperature_of_body": _at(
+        *(f"{body}.to_sampling_params" for body in _BODIES),
+        f"{_OPENAI}.responses.protocol:ResponsesRequest.to_sampling_params",
+        takes="...",  # the limit on tokens, whose name differs between them, then the defaults
+    ),
+    "default_temperature_of_params": _at(
+        f"{_ENGINE}.input_processor:InputProcessor.process_inputs",
+        takes="request_id prompt params ...",
+    ),
+    "default_temperature_of_llm": _at(
+        "vllm.entrypoints.llm:LLM.get_default_sampling_params", takes=""
+    ),
     # plugin.py, engine/scheduler.py and api/replies/counting.py
     "hook_scheduler": _at("vllm.config.scheduler:SchedulerConfig.get_scheduler_cls", takes=""),
     "forward_counts": _at(

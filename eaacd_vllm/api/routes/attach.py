@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import Depends, FastAPI, Request, Response
 
 from eaacd_vllm.api.replies.keep_alive import DEFAULT_SECONDS, KeepAlive
+from eaacd_vllm.api.routes.api_key import guard_routes
 from eaacd_vllm.api.routes.explain import explain
 from eaacd_vllm.api.routes.ground import ground
 from eaacd_vllm.api.routes.health import ReportSelfCheck
@@ -18,6 +19,7 @@ def attach_routes(app: FastAPI, admission: Callable[[], Any]) -> None:
     """`admission` returns the engine's `Admission`, which exists once the app is serving."""
     app.add_middleware(ReportSelfCheck, engine=lambda: Engine(app.state))
     app.add_middleware(KeepAlive, app.state.args.sse_keep_alive_interval or DEFAULT_SECONDS)
+    guard_routes(app)
 
     @app.get("/v1/decoding")
     def describe() -> dict[str, Any]:

@@ -27,7 +27,7 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)"
     )
-    parser.add_argument("--api-key", help="default: $VLLM_API_KEY, then $OPENAI_API_KEY")
+    parser.add_argument("--api-key", help="default: $VLLM_API_KEY")
 
 
 def _root(error: BaseException) -> BaseException:
@@ -78,7 +78,7 @@ class Client:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         url = url.strip() if "://" in url else f"http://{url.strip()}"
         self.url = url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
-        key = api_key or os.environ.get("VLLM_API_KEY") or os.environ.get("OPENAI_API_KEY")
+        key = api_key or os.environ.get("VLLM_API_KEY")
         key = (key or "").strip()
         if not (key.isascii() and key.isprintable()):
             raise UserError("The API key holds characters that cannot be sent in a header.")

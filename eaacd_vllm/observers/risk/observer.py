@@ -67,6 +67,16 @@ class Risk(Observer):
     def check(self, asked: Asked) -> None:
         if not asked.explained and (cause := self.model.mismatch(asked.options)):
             raise UserError(f"{cause} Set risk=off, or fit another with `eaacd tune --risk`.")
+        uncertified = not self.model.threshold and asked.options.risk_threshold is None
+        if uncertified and self.may_hold(asked):
+            raise UserError(
+                "The risk model certified no threshold, so risk=decline would withhold every "
+                "answer. Set risk_threshold or risk=report, or fit another on more questions."
+            )
+
+    def default_temperature(self, options: Options) -> float | None:
+        """The threshold's guarantee holds only at the temperature of the fit."""
+        return self.model.temperature if options.risk == "decline" else None
 
     def may_hold(self, asked: Asked) -> bool:
         return asked.is_traffic and asked.options.risk == "decline"

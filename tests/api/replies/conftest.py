@@ -25,11 +25,12 @@ def tokenizer(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def bot(tokenizer, tmp_path_factory):
-    """As a support bot runs it: it declines by default, and by its file's threshold always."""
+    """As a support bot runs it: it declines by default, and by its threshold always."""
     folder, model = tmp_path_factory.mktemp("config"), tokenizer.name_or_path
     fit = {"version": 3, "threshold": 0, "longest_answer": 20}
     (folder / "risk.json").write_text(json.dumps(risk_fields(model) | fit))
     config = {"risk_model": str(folder / "risk.json"), "risk": "decline", "passage_tag": "doc"}
+    config["risk_threshold"] = 0
     with serve(
         model,
         *("--decoding", "plain,cad", "--decoding-config", json.dumps(config)),

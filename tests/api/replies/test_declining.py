@@ -57,7 +57,8 @@ def test_lm_eval_gets_the_scores_of_risk_off(bot, tmp_path):
     ("body", "cause"),
     [
         ({"temperature": 0, "max_tokens": 20}, None),
-        ({"max_tokens": 4}, "at temperature 0, not 1"),
+        ({"max_tokens": 4}, None),
+        ({"temperature": 1, "max_tokens": 4}, "at temperature 0, not 1"),
         ({"temperature": 0, "max_tokens": 100}, "of at most 20 tokens"),
     ],
 )
@@ -67,6 +68,23 @@ def test_a_reply_outside_the_fit_says_so_and_is_counted(bot, body, cause):
     assert choice["finish_reason"] == "content_filter"
     assert cause in choice["risk_warning"] if cause else "risk_warning" not in choice
     assert bot.metric("eaacd_outside_fit_total") - before == bool(cause)
+
+
+@every_route
+def test_a_request_with_no_temperature_takes_the_fits(bot, saying, route, body):
+    def is_outside_the_fit(**more):
+        before = bot.metric("eaacd_outside_fit_total")
+        assert bot.post(route, **body, **more, vllm_xargs=saying("ab")).is_success
+        return bot.metric("eaacd_outside_fit_total") > before
+
+    assert not is_outside_the_fit()
+    assert is_outside_the_fit(temperature=1)
+
+
+def test_several_answers_need_a_temperature_of_their_own(bot):
+    refused = bot.post(CHAT, messages=MESSAGES, n=2, max_tokens=1)
+    assert refused.status_code == 400 and "set temperature, or n=1" in refused.text
+    assert bot.post(CHAT, messages=MESSAGES, n=2, max_tokens=1, temperature=1).is_success
 
 
 @every_route

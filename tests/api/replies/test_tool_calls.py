@@ -17,7 +17,8 @@ SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": SCHEMA}}]
 MESSAGES = [{"role": "user", "content": "Where?"}]
 CALL = "look", json.loads(ARGUMENTS)
-ACCEPTED, EXEMPT = {"risk_threshold": 1}, {"risk_tool_calls": "pass"}
+JUDGED, EXEMPT = {"risk_tool_calls": "judge"}, {}  # calls pass by default
+ACCEPTED = JUDGED | {"risk_threshold": 1}
 UNTRIED = {
     "beam": "it reads a template from its model's own tokenizer",
     "hf": "it reads a template from its model's own tokenizer",
@@ -53,9 +54,9 @@ def test_the_call_arrives(client, bot, saying, options, stream):
 
 @each_way
 @pytest.mark.parametrize(
-    ("text", "options"), [(DEEPSEEK_V3, {}), (f"It is 30 days.{DEEPSEEK_V3}", EXEMPT)]
+    ("text", "options"), [(DEEPSEEK_V3, JUDGED), (f"It is 30 days.{DEEPSEEK_V3}", EXEMPT)]
 )
-def test_only_a_turn_of_calls_alone_is_exempt_and_only_on_request(
+def test_only_a_turn_of_calls_alone_is_exempt_and_not_under_judge(
     client, bot, saying, text, options, stream
 ):
     choice = chat(client, bot, saying(text) | options, stream)

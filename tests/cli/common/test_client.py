@@ -59,6 +59,13 @@ def test_the_key_comes_from_the_flag_or_the_environment(gateway, monkeypatch):
     assert "secret" not in str(error.value)
 
 
+def test_a_key_for_openai_is_never_sent(gateway, monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    monkeypatch.setenv("OPENAI_API_KEY", "right")  # the gateway would accept it
+    with pytest.raises(UserError, match="wants a valid API key"):
+        Client(gateway).require("plain")
+
+
 def test_without_the_decoding_route_only_plain_is_trusted(gateway):
     client = Client(gateway, "right")
     client.require("plain")

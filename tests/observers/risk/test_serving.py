@@ -124,7 +124,14 @@ def test_tokens_past_a_stop_string_do_not_count(server):
 @each_way
 def test_a_declined_completion_holds_nothing_of_the_answer(server, client, stream):
     extra = {"vllm_xargs": ALWAYS, "return_token_ids": True}
-    body = {"prompt": ["A", "B"], "n": 2, "logprobs": 2, "stop": ["z"], "stream": stream}
+    body = {
+        "prompt": ["A", "B"],
+        "n": 2,
+        "temperature": 1,
+        "logprobs": 2,
+        "stop": ["z"],
+        "stream": stream,
+    }
     before = server.metric("eaacd_declined_total"), server.metric("eaacd_risk_count")
     reply = client.completions.create(model=server.model, extra_body=extra, **body)
     choices = [choice for part in (reply if stream else [reply]) for choice in part.choices]
@@ -233,6 +240,17 @@ def test_routes_of_vllms_own(server):
     reply = server.post("/inference/v1/generate", token_ids=[1, 2], sampling_params=params)
     (choice,) = reply.json()["choices"]
     assert (choice["token_ids"], choice["finish_reason"]) == ([], "content_filter")
+
+
+def test_the_route_for_tokens_takes_the_fits_temperature_too(server):
+    def is_outside_the_fit(**more):
+        before, params = server.metric("eaacd_outside_fit_total"), {"extra_args": NEVER} | more
+        body = {"token_ids": [1, 2], "sampling_params": params | {"max_tokens": 2}}
+        assert server.post("/inference/v1/generate", **body).is_success
+        return server.metric("eaacd_outside_fit_total") > before
+
+    assert not is_outside_the_fit()
+    assert is_outside_the_fit(temperature=1.0)
 
 
 def test_a_client_that_leaves_aborts_its_held_answer(server):
