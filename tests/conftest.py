@@ -1,21 +1,36 @@
 import contextlib
 import functools
+import gc
 import json
 import os
 
 import pytest
 
-from tests.support import forking
+from tests.support import forking, garbage
 from tests.support.server import serve
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the tensors are tiny, and the other worker needs its core
 
 
 def pytest_configure(config):
+    garbage.take_over_freezing()
     if forking.LAUNCHER not in os.environ:  # xdist's workers inherit it
         stack = contextlib.ExitStack()
         stack.enter_context(forking.launcher())
         config.add_cleanup(stack.close)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # imports make little garbage
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+def pytest_runtest_setup():
+    garbage.freeze_survivors()
 
 
 @pytest.fixture(scope="session")

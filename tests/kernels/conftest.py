@@ -1,12 +1,19 @@
-"""Triton picks its interpreter at import, so without a GPU `test_backends.py` runs this folder."""
-
 import os
 
 import pytest
 import torch
 
-if os.environ.get("TRITON_INTERPRET") != "1" and not torch.cuda.is_available():
-    collect_ignore_glob = ["test_*.py"]
+from tests.support import interpreter
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+if INTERPRETING:
+    interpreter.speed_up()
+
+
+def pytest_ignore_collect(collection_path):
+    """Triton picks its interpreter on import, so a process without it cannot run a kernel."""
+    runs_kernels = INTERPRETING or torch.cuda.is_available()
+    return runs_kernels == (collection_path.name == "test_interpreted.py") or None
 
 
 @pytest.fixture(autouse=True)

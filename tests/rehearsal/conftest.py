@@ -1,12 +1,12 @@
 import functools
 import subprocess
-import sys
 
 import pytest
 from tabulate import tabulate
 
 from tests.rehearsal.cases import JOBS
 from tests.rehearsal.startup import processes, rehearse
+from tests.support.forking import python
 from tests.support.plugins import ROOT
 from tests.support.server import INTERPRETER, environment
 
@@ -49,7 +49,7 @@ def planting(request, checkpoint, tmp_path_factory):
     if not any("endings" in test.fixturenames for test in request.session.items):
         yield None
         return
-    command = [sys.executable, "-m", "tests.rehearsal.plant", checkpoint("granite")]
+    command = [python(), "-m", "tests.rehearsal.plant", checkpoint("granite")]
     env = environment(INTERPRETER | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
     path = tmp_path_factory.mktemp("planting") / "log"
     with (

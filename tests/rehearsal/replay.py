@@ -94,25 +94,15 @@ def _record_launches():
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import KernelInterface
 
-    prepared = set()
-
     def launcher(kernel, grid):
         def launch(*args, **kwargs):
             if Graph.capturing:
                 return Graph.capturing.tape.append((launch, args, kwargs, None))
-            prepared.clear()
             return KernelInterface.__getitem__(kernel, grid)(*args, **kwargs)
 
         return launch
 
-    def call(function, *args, stock=InterpretedFunction.__call__, **kwargs):
-        """Triton patches its language on every call, which is most of its time. Once will do."""
-        if function.fn.__module__ in prepared:
-            return function.rewrite()(*args, **kwargs)
-        prepared.add(function.fn.__module__)
-        return stock(function, *args, **kwargs)
-
-    InterpretedFunction.__getitem__, InterpretedFunction.__call__ = launcher, call
+    InterpretedFunction.__getitem__ = launcher
 
 
 def install():

@@ -27,6 +27,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+ROOT = Path(__file__).parents[2]
 LAUNCHER = "EAACD_TEST_PYTHON"  # the environment variable that has the launcher's path
 # vLLM's GPU runner and our kernels, on the CPU.
 INTERPRETER = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -99,9 +100,9 @@ def _start_fork_server(folder, env):
     env["OMP_NUM_THREADS"] = "1"  # OpenMP's threads would not survive a fork
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     with socket.create_server(_address(folder, env), family=socket.AF_UNIX) as listener:
-        command = [sys.executable, "-P", __file__, "serve", folder, str(listener.fileno())]
+        command = [sys.executable, "-m", __name__, "serve", folder, str(listener.fileno())]
         return subprocess.Popen(
-            command, env=env, cwd=folder, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]
+            command, env=env, cwd=ROOT, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]
         )
 
 
@@ -123,17 +124,22 @@ def _serve(listener):
 
 
 def _import_vllm():
+    from tests.support import garbage, interpreter
+
     before = dict(os.environ)
     gc.disable()
     for module in PRELOADED:
         importlib.import_module(module)
-    gc.freeze()  # vLLM collects garbage several times as it starts, at a second each otherwise
+    garbage.take_over_freezing()
+    garbage.freeze_survivors()
     gc.enable()
 
     from vllm import plugins
     from vllm.model_executor.models import registry
 
     assert not plugins.plugins_loaded
+    if os.environ["TRITON_INTERPRET"] == "1":
+        interpreter.speed_up()
     multiprocessing.set_executable(python())
     registry._SUBPROCESS_COMMAND[0] = python()
     return dict(os.environ.items() - before.items())
@@ -175,9 +181,7 @@ def _take_over(connection, added):
 
 def _run(first, *rest):
     """Does what `python` does with these arguments."""
-    if first in ("-B", "-P"):  # multiprocessing passes on its own interpreter's flags
-        _run(*rest)
-    elif first == "-c":
+    if first == "-c":
         sys.argv = ["-c", *rest[1:]]
         sys.path.insert(0, "")
         exec(rest[0], {"__name__": "__main__"})

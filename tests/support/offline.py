@@ -1,12 +1,15 @@
-"""vLLM's engine in this process, which saves a server's half minute of imports."""
+"""vLLM's engine in this process, where a test can look inside it."""
 
 import contextlib
+import multiprocessing
 import os
+import sys
 from typing import NamedTuple
 from unittest import mock
 
 import eaacd_vllm
 from tests.support.compare import LOWEST
+from tests.support.forking import python
 
 
 @contextlib.contextmanager
@@ -21,6 +24,8 @@ def offline(model, decoding, **arguments):
     here = mock.patch.object(registry, "_run_in_subprocess", lambda job: job())
     with mock.patch.dict(os.environ, env), here, contextlib.ExitStack() as ending:
         eaacd_vllm.register()
+        multiprocessing.set_executable(python())  # for a second rank
+        ending.callback(multiprocessing.set_executable, sys.executable)
         ending.callback(distributed.destroy_model_parallel)  # a dense model's suit no other
         llm = LLM(str(model), decoding=decoding, dtype="float32", **sizes | arguments)
         ending.callback(llm.llm_engine.engine_core.shutdown)  # else it would end a later engine's
