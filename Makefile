@@ -11,21 +11,17 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Importing vLLM takes three times as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-PYTEST := pytest --numprocesses 2 --dist loadfile --ignore tests/rehearsal
+PYTEST := pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 OLDER_VLLM := 0.35.0
-OLDER_TESTS := tests/compatibility tests/methods/test_cad.py tests/methods/test_methods.py \
-	tests/observers/grounding/test_report.py tests/observers/grounding/test_withhold.py tests/observers/risk/test_serving.py \
-	tests/engine/test_lora.py::test_observers_and_temper_work_with_an_adapter_on_the_head \
-	tests/upstream/test_patches.py
 
-.PHONY: serve test test-slow test-all test-older gpu-rehearsal lint install
+.PHONY: serve test test-slow test-all test-older gpu-rehearsal lint install install-older
 
 # A flag in ARGS replaces the same flag here.
 serve: install
 	$(BIN)/vllm serve $(MODEL) --decoding eaacd $(GROUNDING) --host 127.0.0.1 $(ARGS)
 
 test: install
-	$(BIN)/$(PYTEST) -m "not slow" $(TESTS)
+	$(BIN)/$(PYTEST) -m "not slow and not rehearsal" $(TESTS)
 
 test-slow: install
 	$(BIN)/$(PYTEST) -m slow $(TESTS)
@@ -33,14 +29,12 @@ test-slow: install
 test-all: install
 	$(BIN)/$(PYTEST) $(TESTS)
 
-test-older: install
-	$(BIN)/uv venv --allow-existing --python $(BIN)/python $(VENV)-older
-	$(BIN)/uv pip install --python $(VENV)-older/bin/python vllm==$(OLDER_VLLM) --editable ".[dev]"
-	$(VENV)-older/bin/$(PYTEST) $(OLDER_TESTS)
+test-older: install-older
+	$(VENV)-older/bin/$(PYTEST) -m older $(TESTS)
 
 # The GPU path without a GPU. FULL=1 adds start-ups, and compiles every kernel for every card.
 gpu-rehearsal: install
-	$(BIN)/pytest tests/rehearsal
+	$(BIN)/pytest -m rehearsal $(TESTS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -49,10 +43,17 @@ lint: install
 
 install: $(VENV)/.dev
 
+install-older: $(VENV)-older/.dev
+
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv==0.13.15
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --python $(BIN)/python --editable ".[dev]"
+	touch $@
+
+$(VENV)-older/.dev: pyproject.toml Makefile | $(VENV)/.dev
+	$(BIN)/uv venv --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --python $(@D)/bin/python vllm==$(OLDER_VLLM) --editable ".[dev]"
 	touch $@

@@ -47,7 +47,7 @@ within() {
 
 # Each spread is meant to leave about a tenth of the rows needing entropies.
 load() {
-    within 400 benchmarks.speed.load "benchmarks/shapes/$1" --random-weights --output "$output/$1" \
+    within 400 benchmarks.speed.load "tests/data/shapes/$1" --random-weights --output "$output/$1" \
         --spread "$2" --variants plain query none never-skip --prompt-tokens 256 --new-tokens 64 \
         --flags "-cc '{\"mode\": 0, \"cudagraph_mode\": \"FULL_DECODE_ONLY\"}'" "${@:3}"
 }

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from tests.support import forking, garbage
+from tests.support import forking, garbage, scheduling
 from tests.support.server import serve
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the tensors are tiny, and the other worker needs its core
@@ -27,6 +27,22 @@ def pytest_collection():
         return (yield)
     finally:
         gc.enable()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m older` imports only the files that have that marker, since imports take a while."""
+    marker = config.option.markexpr
+    if marker in ("slow", "rehearsal", "older") and collection_path.match("test_*.py"):
+        return f"mark.{marker}" not in collection_path.read_text(encoding="utf-8") or None
+    return None
+
+
+def pytest_collection_modifyitems(items):
+    scheduling.put_long_files_first(items)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return scheduling.ByFile(config, log)
 
 
 def pytest_runtest_setup():

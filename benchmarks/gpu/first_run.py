@@ -17,11 +17,11 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.harness import ON_GPU, ROOT, random_weights_environment
-from benchmarks.speed.load import with_number_tokenizer
+from benchmarks.harness import ON_GPU, random_weights_environment
 from tests.support import compare
 from tests.support.checkpoints import build_checkpoint
 from tests.support.server import Server, serve
+from tests.support.shapes import SHAPES, with_number_tokenizer
 
 LAYERS = 3  # at real widths, these fit a card of 16 GiB
 BLOCK = 128  # of weights that share an FP8 scale
@@ -31,7 +31,7 @@ SMALL = () if ON_GPU else ("--max-model-len", 256, "--kv-cache-memory-bytes", 2*
 
 def real_widths(shape: str, folder: Path) -> list[Any]:
     return [
-        with_number_tokenizer(ROOT / "benchmarks/shapes" / (shape if ON_GPU else "tiny"), folder),
+        with_number_tokenizer(SHAPES / (shape if ON_GPU else "tiny"), folder),
         *("--hf-overrides", json.dumps({"num_hidden_layers": LAYERS}), "--load-format", "random"),
         *("--worker-extension-cls", "benchmarks.speed.random_weights.Register"),
     ]

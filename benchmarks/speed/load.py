@@ -1,6 +1,6 @@
 """Stock vLLM and ours under `vllm bench serve`, with the same flags, in one run.
 
-python -m benchmarks.speed.load benchmarks/shapes/qwen1.5-moe --random-weights --output results/qwen
+python -m benchmarks.speed.load tests/data/shapes/qwen1.5-moe --random-weights --output results/qwen
 """
 
 import argparse
@@ -19,6 +19,7 @@ import torch
 from benchmarks.harness import ON_GPU, locate, memory_mib, random_weights_environment, save
 from benchmarks.speed import load_report, sizing, transformers_reference
 from tests.support.server import Server, serve
+from tests.support.shapes import with_number_tokenizer
 
 NO_SKIP = {"eaacd_skip": "off"}
 # Each is a request's options. The baselines get a server of their own, since they cost memory.
@@ -179,23 +180,6 @@ def main() -> None:
             save(args.output / "load.json", settings=settings, rows=rows)
             print(load_report.latest(rows), flush=True)
     load_report.report(args.output / "load.json")
-
-
-def with_number_tokenizer(shape: Path, folder: Path, layers: int = 0) -> str:
-    """A copy of the config, with a tokenizer that writes each token as its number. It has
-    `layers` layers, if that is not 0."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    config = json.loads((shape / "config.json").read_text())
-    tokenizer = Tokenizer(models.WordLevel({str(i): i for i in range(config["vocab_size"])}, "0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    # The benchmark's prompts may be longer than the context that the model was trained on.
-    config["max_position_embeddings"] = max(config["max_position_embeddings"], 8192)
-    config["num_hidden_layers"] = layers or config["num_hidden_layers"]
-    (folder / "config.json").write_text(json.dumps(config))
-    return str(folder)
 
 
 if __name__ == "__main__":

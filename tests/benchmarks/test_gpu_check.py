@@ -10,7 +10,7 @@ from benchmarks.harness import ROOT, random_weights_environment
 from benchmarks.speed import sizing
 
 GIB = 2**30
-QWEN = json.loads((ROOT / "benchmarks/shapes/qwen1.5-moe/config.json").read_text())
+QWEN = json.loads((ROOT / "tests/data/shapes/qwen1.5-moe/config.json").read_text())
 PARAMETERS, EMBEDDINGS = 14.3e9, 2 * 151_936 * 2048  # of the published model
 
 

@@ -17,9 +17,11 @@ from eaacd_vllm.cli.eval.run import contenders
 from eaacd_vllm.observers.risk.model import RiskModel, features
 from eaacd_vllm.options import Options, parse_server_options
 from tests.support.command import run
-from tests.support.recordings import assert_holds
+from tests.support.recordings import DATA, assert_holds, read
 
-RECORDED = Path(__file__).parents[1] / "data" / "version1"
+pytestmark = pytest.mark.older
+
+RECORDED = DATA / "version1"
 ENDORSE = "endorse:samples=2:split=sentences"
 COMMANDS = {  # by the folder of their journal and results
     "choices": "eval --data choices.csv --limit 2 --max-tokens 2 --output choices "
@@ -32,10 +34,6 @@ COMMANDS = {  # by the folder of their journal and results
 }
 # A new fit has the same weights, and a certified threshold in place of the estimated one.
 CERTIFIED = {"version", "threshold", "coverage", "error_when_answering", "verdict"}
-
-
-def read(path):
-    return json.loads(Path(path).read_text())
 
 
 def without_empty_intervals(results):

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.compatibility.test_files import RECORDED, read
-from tests.support.recordings import assert_holds, assert_replays, exchanges
+from tests.support.recordings import DATA, assert_holds, assert_replays, exchanges, read
+
+pytestmark = pytest.mark.older
 
 EXCHANGES = exchanges("version1/requests.jsonl") + exchanges("version2/requests.jsonl")
 
@@ -14,7 +15,7 @@ def test_a_request_gets_the_same_reply(server, exchange):
 
 
 def test_the_server_keeps_its_description_and_its_metrics(server):
-    recorded = read(RECORDED / "server.json")
+    recorded = read(DATA / "version1/server.json")
     described = server.http.get("/v1/decoding").json()
     described["methods"].remove("cad")  # the recorded server was not asked to offer it
     assert_holds(described, recorded["decoding"])

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from eaacd_vllm.observers.risk.model import RiskModel
-from tests.compatibility.test_files import read
 from tests.support.command import run
-from tests.support.recordings import DATA, assert_holds
+from tests.support.recordings import DATA, assert_holds, read
+
+pytestmark = pytest.mark.older
 
 RECORDED = DATA / "version2"
 EVAL = ("eval", "--data", "open.jsonl", "--methods", "plain", "--max-tokens", 2)

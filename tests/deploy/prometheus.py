@@ -10,8 +10,8 @@ import httpx
 import pytest
 import yaml
 
-from tests.deploy.tools import ROOT, tool
 from tests.support.server import free_port
+from tests.support.tools import ROOT, tool
 
 DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text(encoding="utf-8"))
 PANELS = {panel["title"]: panel["targets"] for panel in DASHBOARD["panels"]}

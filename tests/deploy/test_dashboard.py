@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests.deploy.prometheus import DASHBOARD, PANELS, RISK_PANELS, scraping
-from tests.deploy.tools import ROOT
+from tests.support.tools import ROOT
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from importlib.metadata import version
 import pytest
 
 from eaacd_vllm.upstream import releases
-from tests.deploy.tools import IN_CI, ROOT, run
+from tests.support.tools import IN_CI, ROOT, run
 
 pytestmark = pytest.mark.slow
 

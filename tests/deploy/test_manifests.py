@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from eaacd_vllm.options import parse_server_options
-from tests.deploy.tools import ROOT, run
+from tests.support.tools import ROOT, run
 
 pytestmark = pytest.mark.slow
 

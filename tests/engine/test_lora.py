@@ -82,6 +82,7 @@ def test_a_batch_of_two_adapters_and_the_base_model(checkpoint, tmp_path, monkey
             assert_batch_matches(engine, cases[1:2], {"decoding": method, "passage_tokens": [2, 9]})
 
 
+@pytest.mark.older
 def test_observers_and_temper_work_with_an_adapter_on_the_head(checkpoint, tmp_path):
     model = checkpoint("dense")
     tuned = adapted(model, tmp_path, 1, ("o_proj", "down_proj", "lm_head"))

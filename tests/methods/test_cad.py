@@ -12,6 +12,8 @@ from tests.support.compare import (
     random_prompt,
 )
 
+pytestmark = pytest.mark.older
+
 CAD = {"decoding": "cad", "passage_tokens": [0, 3, 12, 37]}
 CASES = [
     {},

@@ -13,6 +13,8 @@ from tests.support.compare import (
     random_prompt,
 )
 
+pytestmark = pytest.mark.older
+
 BASELINE_CASES = [
     {"decoding": "dola"},
     {"decoding": "dola", "dola_layers": "high", "plausibility": 0},

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,10 +18,10 @@ from tests.support.compare import (
 from tests.support.offline import offline
 from tests.support.reference import Reference
 from tests.support.server import serve
+from tests.support.shapes import SHAPES
 
 pytestmark = pytest.mark.slow
 
-SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 CASES = [{}, {"eaacd_shadow": "reencode"}, {"decoding": "scmoe"}, {"decoding": "end"}]
 CASES += [{"decoding": "cad", "passage_tokens": [3, 30]}]
 METHODS = ("--decoding", "eaacd,scmoe,end,cad")

@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
-SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
+from tests.support.shapes import SHAPES
+
 FULL = os.environ.get("FULL") == "1"
-JOBS = int(os.environ.get("JOBS", 2))  # processes at once
+# Processes at once. Under xdist, the other worker has the second core.
+JOBS = int(os.environ.get("JOBS", 1 if "PYTEST_XDIST_WORKER" in os.environ else 2))
 
 
 class Case(NamedTuple):
-    shape: str  # in benchmarks/shapes
+    shape: str  # in tests/data/shapes
     card: str
     ranks: int = 1
     decoding: str | None = "eaacd"

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tests.rehearsal.cards import CARDS
-from tests.rehearsal.cases import FEATURES, SHAPES
+from tests.rehearsal.cases import FEATURES
+from tests.support.shapes import SHAPES, with_number_tokenizer
 
 
 @dataclass
@@ -94,7 +95,6 @@ def _start(case, folder):
     from vllm.v1.engine.llm_engine import LLMEngine
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-    from benchmarks.speed.load import with_number_tokenizer
     from tests.rehearsal.fake_gpu import verdicts
     from tests.support.grounding import grounding_file
     from tests.support.risk import risk_file

@@ -13,6 +13,8 @@ from tests.rehearsal import cases
 from tests.rehearsal.cards import CARDS
 from tests.rehearsal.compiling import needs
 
+pytestmark = pytest.mark.rehearsal
+
 REGISTERS, TENSOR_MEMORY_COLUMNS = 65_536, 512
 # These multiply tiles, so their shared memory and instructions differ from card to card.
 ON_TENSOR_CORES = {"_attend_kernel", "_attention_weights_kernel", "_expert_entropy_kernel"}

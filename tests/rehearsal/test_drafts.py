@@ -23,6 +23,8 @@ from tests.support.reference import Reference
 from tests.support.risk import AGREEMENT, risk_fields, risk_file
 from tests.support.server import INTERPRETER, serve
 
+pytestmark = pytest.mark.rehearsal
+
 DRAFTS = 2
 PROMPT = random_prompt(30, 5)
 OPTIONS = {"eaacd_beta": 1.5}  # masks something in so short a prompt

@@ -23,6 +23,8 @@ from tests.support.server import INTERPRETER, serve
 from tests.support.skipping import assert_skipping_changes_no_sample
 from tests.support.toy.reference import assert_gauge_is_streamed, assert_toy_is_served
 
+pytestmark = pytest.mark.rehearsal
+
 PROMPT = random_prompt(30, 12)  # the interpreter takes most of a second for each row
 OPTIONS = {"eaacd_beta": 1.5}  # masks something in so short a prompt
 CAD = {"decoding": "cad", "passage_tokens": [2, 9], "cad_alpha": "adaptive"}

@@ -6,6 +6,8 @@ import pytest
 
 from tests.rehearsal import cases, faults
 
+pytestmark = pytest.mark.rehearsal
+
 MIB = 2**20
 
 

@@ -9,7 +9,7 @@ import subprocess
 import lxml.html
 import pypdf
 
-from tests.deploy.tools import tool
+from tests.support.tools import tool
 
 
 def _chromium(path, *arguments):

@@ -13,6 +13,10 @@ DATA = Path(__file__).parents[1] / "data"
 CACHED = {"input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"}
 
 
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
 def exchanges(name):
     return [json.loads(line) for line in (DATA / name).read_text().splitlines()]
 

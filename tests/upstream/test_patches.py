@@ -11,6 +11,8 @@ from eaacd_vllm.upstream import patching
 from eaacd_vllm.upstream.patches import PATCHES
 from tests.support.offline import offline
 
+pytestmark = pytest.mark.older
+
 NAMED = [name for name, entry in PATCHES.items() if ":" in entry.targets[0]]
 PICKY = [name for name in NAMED if PATCHES[name].parameters != "..."]
 PICKY.remove("truncate_in_pytorch")  # its target exists only in vLLM 0.35, with Triton

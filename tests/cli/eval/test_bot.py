@@ -1,6 +1,5 @@
 """`eaacd eval` and `tune` on a bot: its prompt, its three outcomes, marks and limits."""
 
-import csv
 import json
 from collections import Counter
 from dataclasses import replace
@@ -10,20 +9,9 @@ import pytest
 from eaacd_vllm.cli.common.client import Client, Origin
 from eaacd_vllm.cli.common.journal import Journal
 from eaacd_vllm.errors import UserError
+from tests.support.sheets import save, sheet
 
 SYSTEM = "Be brief."
-
-
-def sheet(folder):
-    with (folder / "items.csv").open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def save(rows, path, encoding="utf-8", delimiter=","):
-    with path.open("w", encoding=encoding, errors="replace", newline="") as file:
-        writer = csv.DictWriter(file, rows[0].keys(), delimiter=delimiter)
-        writer.writeheader()
-        writer.writerows(rows)
 
 
 def counts(folder):

@@ -15,6 +15,9 @@ QUESTION = (
 MESSAGES = [{"role": "user", "content": QUESTION}]
 SOUND, INVENTED, SHIPS = "Return shoes within 30 days.", "It costs 77 quid.", "We ship on Monday."
 ANSWER = f"{SOUND} {INVENTED} {SHIPS}"
+TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+CALL = '<tool_call>\n{"name": "look", "arguments": {"text": "It is 99. Or 98."}}\n</tool_call>'
+THINKING = {"chat_template_kwargs": {"thinking": True}}
 
 CHAT, COMPLETIONS, GROUND = "/v1/chat/completions", "/v1/completions", "/v1/decoding/ground"
 BODIES = {

@@ -7,10 +7,10 @@ import shlex
 import pytest
 
 from eaacd_vllm.options import parse_server_options
-from tests.cli.eval.test_bot import save, sheet
 from tests.observers.grounding.asking import ANSWER, INVENTED, MESSAGES, SHIPPING, SHIPS, SOUND
 from tests.support.browser import dump_dom, measured
 from tests.support.command import refusal_of, run
+from tests.support.sheets import save, sheet
 
 WHEN = {"role": "user", "content": "When?"}
 CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}

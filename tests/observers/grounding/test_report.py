@@ -9,6 +9,7 @@ from scipy.special import expit
 from tests.observers.grounding.asking import (
     ANSWER,
     BODIES,
+    CALL,
     CHAT,
     COMPLETIONS,
     GROUND,
@@ -19,6 +20,8 @@ from tests.observers.grounding.asking import (
     SHIPPING,
     SHIPS,
     SOUND,
+    THINKING,
+    TOOLS,
     Reply,
     ask,
     assert_same,
@@ -29,9 +32,7 @@ from tests.observers.grounding.asking import (
 from tests.support.grounding import INTERCEPT, LAYER, WEIGHTS, expected_score
 from tests.support.reference import Reference
 
-TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
-CALL = '<tool_call>\n{"name": "look", "arguments": {"text": "It is 99. Or 98."}}\n</tool_call>'
-THINKING = {"chat_template_kwargs": {"thinking": True}}
+pytestmark = pytest.mark.older
 
 
 def test_scores_match_the_reference_and_citations_point_into_the_passages(bot, saying, tokenizer):

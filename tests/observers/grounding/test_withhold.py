@@ -7,17 +7,21 @@ import pytest
 from tests.observers.grounding.asking import (
     ANSWER,
     BODIES,
+    CALL,
     CHAT,
     COMPLETIONS,
     INVENTED,
     MESSAGES,
     SHIPS,
     SOUND,
+    THINKING,
+    TOOLS,
     ask,
     each_way,
     every_route,
 )
-from tests.observers.grounding.test_report import CALL, THINKING, TOOLS
+
+pytestmark = pytest.mark.older
 
 NAMED = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "look"}}}
 

@@ -14,7 +14,7 @@ from tests.support.reference import Reference
 from tests.support.risk import AGREEMENT, LAYER, WEIGHTS, assert_risks_agree, events, risk_file
 from tests.support.server import serve
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.older]
 
 SORRY = 'No <think> "idea" \u2603\n'
 ALWAYS = {"risk": "decline", "risk_threshold": 0, "decline_text": SORRY}

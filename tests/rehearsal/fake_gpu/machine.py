@@ -9,6 +9,7 @@ import sys
 
 from tests.rehearsal.fake_gpu import driver, runtime
 from tests.rehearsal.fake_gpu.device import Device
+from tests.support import garbage
 
 os.environ.pop("TRITON_INTERPRET", None)
 os.environ.update(
@@ -41,6 +42,8 @@ for _name in (
     "vllm.v1.engine",
 ):
     importlib.import_module(_name)
+garbage.take_over_freezing()
+garbage.freeze_survivors()
 
 
 def insert(card, caches):
