@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md about who may use vLLM, and who may import whom."""
 
 import ast
+import functools
 from pathlib import Path
 
 import pytest
@@ -11,37 +12,143 @@ from eaacd_vllm.upstream.releases import SUPPORTED
 
 ROOT = Path(__file__).parents[1]
 VLLM_SIDE = ("api", "engine", "models", "cpu", "upstream", "plugin.py")
+# Importing any of these imports PyTorch.
+PYTORCH = {"torch", "triton", "vllm", "transformers", "eaacd_kernels"}
+# The parts of observers/grounding that work on tensors. The rest reads text, as the command does.
+TENSORS = ("by_sentence.py", "observer.py", "states.py", "checker/model.py", "checker/speed.py")
 
 BASICS = ("errors", "declarations", "options", "messages")
 BELOW_BOTH_PROCESSES = (*BASICS, "upstream", "methods", "observers", "models")
 
 
-def nodes(*patterns, without=()):
+@functools.cache
+def parsed(path):
+    return ast.parse((ROOT / path).read_text(encoding="utf-8"))
+
+
+def files(*patterns):
     paths = [path.relative_to(ROOT) for pattern in patterns for path in ROOT.glob(pattern)]
-    assert paths
-    for path in paths:
+    assert paths, patterns
+    return sorted(paths)
+
+
+def nodes(*patterns, without=()):
+    for path in files(*patterns):
         if path.parts[1] not in without:
-            yield from ((path, node) for node in ast.walk(ast.parse((ROOT / path).read_text())))
+            yield from ((path, node) for node in ast.walk(parsed(path)))
 
 
 def imported(node):
     if isinstance(node, ast.ImportFrom):
+        assert not node.level, "These tests follow only absolute imports."
         return [f"{node.module}.{alias.name}" for alias in node.names]
     return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
 
 
+def imports(*patterns, without=()):
+    """Each file and each name that it imports, even within a function."""
+    code = nodes(*patterns, without=without)
+    return [(str(path), name) for path, node in code for name in imported(node)]
+
+
+def imported_on_load(node):
+    """Leaves out the imports that wait for a call, and those for the type checker."""
+    is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+    if not is_for_types and not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        yield from imported(node)
+        for child in ast.iter_child_nodes(node):
+            yield from imported_on_load(child)
+
+
+def our_files_behind(name):
+    """Those that importing `name` runs: the module's, and that of each package around it."""
+    parts = name.split(".")
+    stems = (Path(*parts[:depth]) for depth in range(1, len(parts) + 1))
+    paths = (path for stem in stems for path in (stem / "__init__.py", stem.with_suffix(".py")))
+    return [path for path in paths if (ROOT / path).is_file()]
+
+
+def way_to_pytorch(start):
+    """The chain of imports by which loading this file loads PyTorch, or None."""
+    chains = [[path] for path in our_files_behind(".".join(start.with_suffix("").parts))]
+    seen = set()
+    for chain in chains:
+        for name in imported_on_load(parsed(chain[-1])):
+            if name.split(".")[0] in PYTORCH:
+                return " -> ".join(map(str, [*chain, name]))
+            new = set(our_files_behind(name)) - seen
+            seen |= new
+            chains += ([*chain, path] for path in sorted(new))
+    return None
+
+
 def test_only_one_side_imports_vllm():
-    others = nodes("eaacd_vllm/**/*.py", "kernels/**/*.py", without=VLLM_SIDE)
-    assert [path for path, n in others if any(m.split(".")[0] == "vllm" for m in imported(n))] == []
+    others = imports("eaacd_vllm/**/*.py", "kernels/**/*.py", without=VLLM_SIDE)
+    assert [(path, name) for path, name in others if name.split(".")[0] == "vllm"] == []
+
+
+@pytest.mark.parametrize(
+    ("folder", "pattern", "but"),
+    [
+        (".", "*.py", ()),  # vLLM loads the plugin in every process
+        ("cli", "**/*.py", ("study/",)),
+        ("observers/grounding", "**/*.py", TENSORS),
+    ],
+    ids=["top level", "command", "grounding"],
+)
+def test_what_loads_without_pytorch(folder, pattern, but):
+    top = Path("eaacd_vllm", folder)
+    paths = files(str(top / pattern))
+    light = (path for path in paths if not str(path.relative_to(top)).startswith(but))
+    assert [way for way in map(way_to_pytorch, light) if way] == []
+
+
+def test_an_indirect_import_of_pytorch_is_seen():
+    assert way_to_pytorch(Path("tests/support/bots.py"))
+    assert way_to_pytorch(Path("tests/support/risk.py")).count("->") > 1
+
+
+def test_the_server_never_imports_the_command():
+    server = imports("eaacd_vllm/**/*.py", "kernels/**/*.py", without=["cli"])
+    assert [(path, name) for path, name in server if name.startswith("eaacd_vllm.cli")] == []
+
+
+def test_the_command_imports_nothing_that_needs_vllm():
+    needs_vllm = ("eaacd_vllm.api.", "eaacd_vllm.engine.", "eaacd_vllm.cpu.", "eaacd_vllm.plugin")
+    command = imports("eaacd_vllm/cli/**/*.py")
+    assert [(path, name) for path, name in command if name.startswith(needs_vllm)] == []
+
+
+def test_what_the_commands_share_imports_no_command():
+    shared = ("eaacd_vllm.cli.common.", "eaacd_vllm.cli.tables.")
+    code = imports("eaacd_vllm/cli/common/**/*.py", "eaacd_vllm/cli/tables/**/*.py")
+    theirs = ((path, name) for path, name in code if name.startswith("eaacd_vllm.cli."))
+    assert [(path, name) for path, name in theirs if not name.startswith(shared)] == []
+
+
+def test_tests_import_no_benchmark_and_no_other_test():
+    def is_forbidden(name):
+        parts = name.split(".")
+        is_a_test = any(part.startswith("test_") or part == "conftest" for part in parts)
+        return parts[0] == "benchmarks" or (parts[0] == "tests" and is_a_test)
+
+    assert [(path, name) for path, name in imports("tests/**/*.py") if is_forbidden(name)] == []
+
+
+def test_the_tests_folders_mirror_the_source():
+    apart = {"compatibility", "deploy", "kernels", "rehearsal"}
+    folders = {path.parent.relative_to("tests") for path in files("tests/*/**/test_*.py")}
+    strays = {str(folder) for folder in folders if not (ROOT / "eaacd_vllm" / folder).is_dir()}
+    assert strays <= apart
 
 
 def test_benchmarks_and_examples_use_no_private_name():
     def is_private(node):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
-            return node.attr.startswith("_") and not node.attr.startswith("__")
+            return node.attr.startswith("_") and not node.attr.startswith(("__", "_replace"))
         return any("._" in module for module in imported(node))
 
-    others = nodes("benchmarks/*.py", "examples/*.py")
+    others = nodes("benchmarks/**/*.py", "examples/*.py")
     assert [(path, node.lineno) for path, node in others if is_private(node)] == []
 
 
