@@ -78,8 +78,10 @@ class BlockReader:
         self._known: dict[tuple[_Context, str], tuple[_Context, Shape]] = {}
 
     def read(self, line: str) -> Shape:
-        may_be_header = "|" in line and self._context.kind not in ("delimiter", "row")
-        self._context, shape = self._step(line if may_be_header else self._head(line, 0) or line)
+        context, shape = self._step(self._head(line, 0) or line)
+        if shape.kind == "text" and "|" in line:  # the next line may make it a table's header
+            context, shape = self._step(line)
+        self._context = context
         return shape
 
     def peek(self, text: str, start: int) -> Shape | None:

@@ -17,7 +17,6 @@ _LABEL = regex.compile(r"[A-Za-z][A-Za-z0-9+#._-]{0,19}[ \t]*|")
 _TEXT_LABEL = regex.compile(
     r"(?i)\W*(?:te?xt|plain(?:text|txt)?|markdown|md|mdx|mkd|gfm|commonmark|prose)(?![a-z])"
 )
-_SPACES = regex.compile(r"[\s\x1c-\x1f]*+")
 _NUMBER = regex.compile(r"[0-9]+")
 _LEADS_IN = regex.compile(r"(?r)(?<![\p{Sentence_Terminal}*_])[*_]*+\Z")
 _WRAPPED_LINE = regex.compile(
@@ -182,14 +181,14 @@ class Splitter:
     def _split(self, line: Line, limit: int, is_whole: bool, past_bars: bool) -> None:
         """Adds each sentence that ends before the line does."""
         self._start = max(self._start, line.content)
-        # Half of such a line might open a fence.
+        # A line like "```a. B```" stays whole, since its first half alone would open a fence.
         while not self.text.startswith("```", line.content):
             at = max(self._searched, self._start)
             end, self._searched = find_end(self.text, self._start, at, limit, is_whole, past_bars)
             if end is None:
                 return
             self._add(line, self._start, end)
-            self._start = _SPACES.match(self.text, end, limit).end()
+            self._start = self._searched
 
     def _add(self, line: Line, start: int, end: int) -> None:
         start = max(start, line.content)

@@ -23,11 +23,12 @@ _STOP = r"[\p{Sentence_Terminal}…]"
 _CANDIDATE = regex.compile(rf"(?![.!?][A-Za-z0-9]){_STOP}|\|| (?=[\d•⁃]|\Z)")
 _ITEM = regex.compile(r"(?:[•⁃] ?\d{1,2}\.|\d{1,2}\.?\)) \p{Lu}")
 # Closing quotes, brackets, emphasis and citations belong to the sentence before them. While the
-# next word or a citation is unfinished, the match runs to the end of the text.
+# next word or a citation is unfinished, the match runs to the end of the text. The gap is
+# whatever `str.strip` takes for space.
 _ENDING = regex.compile(
     rf"(?P<stop>(?:{_STOP}| \.(?![\w/]))++)"
     r"(?P<closing>(?:[\p{Pe}\p{Pf}\"'*_`~]|“(?!\w)|</\w{1,12}>"
-    rf"|(?:,(?= ?\[))? ?{CITATION}{_STOP}?)*+)(?P<gap>\s*+)"
+    rf"|(?:,(?= ?\[))? ?{CITATION}{_STOP}?)*+)(?P<gap>[\s\x1c-\x1f]*+)"
     r"(?:(?:, ?|(?:, ?)?\[[^\]]*+|【[^】]*+|(?:(?<=\])\(|\([Ss]ource)[^()]*+)\Z)?"
     r"(?P<next>\p{Lo}|\S{0,24}+)"
 )
@@ -42,10 +43,10 @@ _UNSAFE = regex.compile(r"[\s\p{Cc}\p{Cs}]++")  # sentencex panics on a space of
 def find_end(
     text: str, start: int, at: int, limit: int, is_whole: bool, past_bars: bool
 ) -> tuple[int | None, int]:
-    """Where the sentence at `start` ends, if before `limit`, and where to search next.
+    """Where the sentence at `start` ends, if before `limit`, and where the next one starts.
 
-    The search begins at `at`, and halts at a "|" unless `past_bars`. With `is_whole`, `limit` is
-    the end of the line; otherwise more of the line may come.
+    Otherwise None, and where to search next. The search begins at `at`, and halts at a "|" unless
+    `past_bars`. With `is_whole`, `limit` is the end of the line; otherwise more of it may come.
     """
     while found := _CANDIDATE.search(text, at, limit):
         at = found.start()
