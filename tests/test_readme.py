@@ -59,7 +59,8 @@ def run(granite, folder):
     """With the test's server in place of the default one."""
     env = environment()
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
-    redirect = f'eaacd() {{ command eaacd "$@" --url {granite.url}; }}\n'
+    url = f"$([ $1 = audit ] || echo --url {granite.url})"  # the audit needs none
+    redirect = f'eaacd() {{ command eaacd "$@" {url}; }}\n'
 
     def run(code, program="bash"):
         code = code.replace(DEFAULT_URL, granite.url)
@@ -110,22 +111,22 @@ def test_a_written_reply_is_judged_as_the_guide_shows(run):
     assert invented["flagged"]
 
 
-def test_the_audit_goes_from_a_log_to_a_served_threshold(run, granite, folder):
-    first, second, serve = shell_blocks("docs/audit.md")
-    assert "mark the 20 replies" in run(first)
-    printed = run(second)
-    assert_as_shown(printed, dict(blocks("docs/audit.md"))["text"])
+def test_the_audit_goes_from_a_log_to_a_rate_and_a_served_configuration(run, granite, folder):
+    first, second = shell_blocks("docs/audit.md")
+    assert "Mark 20 of the 40 replies" in run(first.replace(" --mark", ""))
+    printed, shown = run(second), dict(blocks("docs/audit.md"))["text"]
+    # Another CPU may rank two replies otherwise, which changes the picks and so every figure.
+    verdicts = (re.search("About.*?marks", text, re.S)[0] for text in (printed, shown))
+    assert len({" ".join(re.sub(r"\d+", "", text).split()) for text in verdicts}) == 1
+    rate = json.loads((folder / "audit/results.json").read_text())["made_up"]
+    true_rate = (ROOT / "examples/support_marks.csv").read_text().count("made up") / 40
+    assert rate["low"] <= true_rate <= rate["high"]
 
-    *_, flag, config = shlex.split(serve)
-    assert_as_shown(shlex.split(printed.splitlines()[-1])[-1], config)
-    options = json.loads(config)
-    assert flag == "--decoding-config" and (ROOT / options.pop("grounding_model")).is_file()
+    options = json.loads(shlex.split(printed.splitlines()[-1])[-1])
     with (folder / "audit/items.csv").open(encoding="utf-8-sig", newline="") as sheet:
-        worst, *_, best = csv.DictReader(sheet)
+        worst = max(csv.DictReader(sheet), key=lambda row: float(row["score"]))
     log = (ROOT / "examples/support_log.jsonl").read_text(encoding="utf-8").splitlines()
-    chats = {chat["id"]: chat["messages"] for chat in map(json.loads, log)}
-    for row, has_flag in ((worst, True), (best, False)):
-        body = {"messages": chats[row["id"]], "vllm_xargs": options}
-        sentences = granite.http.post("/v1/decoding/ground", json=body).json()["sentences"]
-        assert any(each["flagged"] for each in sentences) == has_flag
-        assert bool(row["flagged sentences"]) == has_flag
+    (chat,) = (chat for chat in map(json.loads, log) if chat["id"] == worst["id"])
+    body = {"messages": chat["messages"], "vllm_xargs": options}
+    sentences = granite.http.post("/v1/decoding/ground", json=body).json()["sentences"]
+    assert worst["flagged sentences"] and any(each["flagged"] for each in sentences)

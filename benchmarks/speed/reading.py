@@ -65,7 +65,7 @@ def load(path: Path, count: int) -> dict[str, float]:
 
     before = usage()
     if path.suffix == ".log":
-        assert len(LogReader({}, "doc", None, None, print).read(path)) == count
+        assert len(LogReader({}, None, None, print).read([path]).replies) == count
     else:
         task = replace(TASKS["custom"], answer_separator=";", unanswerable=True)
         assert len(dataset.load(task, path).groups) == count

@@ -1,56 +1,147 @@
-"""Has the server judge each logged reply. Every result goes through the journal."""
+"""Judges each logged reply, here or on a server. Every result goes through the journal."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-
-import requests
+from functools import cached_property
+from http import HTTPStatus
+from itertools import pairwise
+from pathlib import Path
 
 from eaacd_vllm.cli.audit.logs import Logged
-from eaacd_vllm.cli.common.client import Client, Json, ServerError
-from eaacd_vllm.cli.common.journal import Journal, key_of
+from eaacd_vllm.cli.common.client import Client, Json, Origin, ServerError
+from eaacd_vllm.cli.common.journal import Journal, digest, key_of
 from eaacd_vllm.cli.common.progress import resumable_map
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.observers.grounding.checker import Checker, CheckerFile, claim_of
+from eaacd_vllm.observers.grounding.entries import entry_of
+from eaacd_vllm.observers.grounding.sentences import split
+from eaacd_vllm.observers.grounding.sources import Source, gather
+from eaacd_vllm.options import parse_options
 
-TOO_LONG, NO_PASSAGE = "it is too long for the server", "it has no passage"
+_ROLES = ("system", "developer", "user", "assistant", "tool")  # those that a request may have
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A logged reply as a request to judge it."""
+
+    logged: Logged
+    options: Json  # which say what its sources are
+
+    @property
+    def messages(self) -> list[Json]:
+        return [each for each in self.logged.earlier if each["role"] in _ROLES]
+
+    @property
+    def documents(self) -> list[Json]:
+        return [{"text": text} for text in self.logged.documents]
+
+    def sources(self) -> list[Source]:
+        return gather(self.messages, parse_options(self.options), self.documents)
 
 
 @dataclass(frozen=True, slots=True)
 class Judged:
-    logged: Logged
-    sentences: list[Json] = field(default_factory=list)
+    request: Request
+    sentences: list[Json] = field(default_factory=list)  # as a server gives them
     fault: str = ""  # why it was not judged
+
+    @property
+    def logged(self) -> Logged:
+        return self.request.logged
 
     @property
     def score(self) -> float:
         """That of its worst sentence."""
-        return max((sentence["unsupported"] for sentence in self.sentences), default=0.0)
+        return max((each["unsupported"] or 0.0 for each in self.sentences), default=0.0)
 
 
-def judge_all(
-    client: Client, journal: Journal, log: Sequence[Logged], concurrency: int
-) -> list[Judged]:
-    info = client.info
-    server = info.observers["grounding"]["digest"], info.defaults.get("passage_tag")
+class LocalJudge:
+    threads = 1  # PyTorch spreads each reply over the cores
+    origin = Origin("float32", None)
 
-    def judge(logged: Logged) -> Judged:
-        if logged.fault:
-            return Judged(logged, fault=logged.fault)
-        body = logged.body()
-        body["vllm_xargs"] = body["vllm_xargs"] | {"grounding_threshold": 1}  # so that all cite
-        key = key_of("ground", server, logged.key, body["vllm_xargs"])
+    def __init__(self, path: Path | None) -> None:
+        self._file = CheckerFile.load(path)
+        self.model, self.threshold = self._file.model, self._file.threshold
+        self.digest = digest(self._file.model_dump_json())
+        self.config: Json = {"grounding_checker": str(path.resolve())} if path else {}
+
+    @cached_property
+    def _checker(self) -> Checker:
+        """It is slow to load, and a run that only brings marks never needs it."""
+        return Checker(self._file)
+
+    def sentences(self, request: Request, sources: Sequence[Source]) -> list[Json]:
+        reply, question = request.logged.reply, request.logged.question
+        found, texts = split(reply), [source.text for source in sources]
+        prose = {x: before for before, x in pairwise([None, *found]) if x and x.kind != "code"}
+        claims = [(texts, claim_of(reply, x, before, question)) for x, before in prose.items()]
+        verdicts = dict(zip(prose, self._checker.judge(claims), strict=True))
+        return [
+            {"index": index, "start": each.start, "end": each.end}
+            | entry_of(verdicts.get(each), sources, self.threshold)
+            for index, each in enumerate(found)
+        ]
+
+
+class ServerJudge:
+    def __init__(self, client: Client, threads: int) -> None:
+        if (served := client.info.observers.get("grounding")) is None:
+            raise UserError(
+                f"The server at {client.url} has no checker. Leave out --url, or add "
+                '"grounding": "off" to its --decoding-config.'
+            )
+        self._client, self.threads, info = client, threads, client.info
+        self.origin = Origin(info.dtype, None, info.fingerprint)
+        self.model = served.get("checker", info.model)
+        self.threshold, self.digest = served["threshold"], served["digest"]
+        files = {"grounding_checker": served.get("checker_file"), "grounding_model": served["file"]}
+        config = files | info.defaults
+        keys = ("grounding_checker", "grounding_model", "passage_tag", "grounding_roles")
+        self.config: Json = {key: config[key] for key in keys if config.get(key)}
+
+    def sentences(self, request: Request, sources: Sequence[Source]) -> list[Json]:
+        messages = [*request.messages, {"role": "assistant", "content": request.logged.reply}]
+        return self._client.ground(
+            messages=messages,
+            documents=request.documents or None,
+            vllm_xargs=request.options | {"grounding": "report"},
+        )
+
+
+Judge = LocalJudge | ServerJudge
+
+
+def requests_for(replies: Sequence[Logged], defaults: Json, flags: Json) -> list[Request]:
+    """A flag goes before a request's own way to mark passages, and that before a server's."""
+
+    def options(logged: Logged) -> Json:
+        own = {} if "passage_tag" in flags else dict(logged.marking)
+        keys = ("grounding_roles",) if own else ("grounding_roles", "passage_tag")
+        return {key: defaults[key] for key in keys if key in defaults} | own | flags
+
+    return [Request(logged, options(logged)) for logged in replies]
+
+
+def judge_all(judge: Judge, journal: Journal, requests: Sequence[Request]) -> list[Judged]:
+    def judged(request: Request) -> Judged:
+        if request.logged.fault:
+            return Judged(request, fault=request.logged.fault)
+        key = key_of("ground", judge.digest, judge.threshold, request.logged.key, request.options)
         if not journal[key]:
             try:
-                journal.add(key, sentences=client.ground(**body))
+                sources = request.sources()
+            except UserError as error:  # it is past a limit, or its own options are wrong
+                return Judged(request, fault=str(error).rstrip("."))
+            try:
+                journal.add(key, sentences=judge.sentences(request, sources))
             except ServerError as error:
-                if error.status != requests.codes.bad_request:
+                if error.status not in (
+                    HTTPStatus.BAD_REQUEST,
+                    HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+                ):
                     raise
-                return Judged(logged, fault=_fault(error))
-        return Judged(logged, journal[key][0]["sentences"])
+                return Judged(request, fault=str(error).rstrip("."))
+        return Judged(request, journal[key][0]["sentences"])
 
-    return resumable_map(judge, log, concurrency, "replies")
-
-
-def _fault(error: ServerError) -> str:
-    if error.is_too_long:
-        return TOO_LONG
-    cause = str(error).partition(" answered 400: ")[2]
-    return NO_PASSAGE if "needs a passage" in cause else f"the server refused it: {cause}"
+    return resumable_map(judged, requests, judge.threads, "replies")

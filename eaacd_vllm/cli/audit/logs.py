@@ -1,21 +1,25 @@
-"""A bot's log as the replies to judge: chats, pairs of request and response, or a table."""
+"""A bot's log as the replies to judge, each with what the bot had before it."""
 
+import codecs
 import hashlib
 import json
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
+from eaacd_vllm.cli.audit import wire
+from eaacd_vllm.cli.audit.exchanges import Exchange, exchange_in, rows_within
 from eaacd_vllm.cli.common.client import Json
+from eaacd_vllm.cli.common.files import read_text
 from eaacd_vllm.cli.common.journal import digest
 from eaacd_vllm.cli.common.terminal import Warn
 from eaacd_vllm.cli.tables import columns, formats, layouts
 from eaacd_vllm.cli.tables.columns import Columns
-from eaacd_vllm.cli.tables.layouts import is_chat, message_text, with_usual_role
-from eaacd_vllm.cli.tables.rows import NoHeader, Record
-from eaacd_vllm.cli.tune.grounding.reading import SYSTEM
-from eaacd_vllm.options import MARKS
+from eaacd_vllm.cli.tables.rows import NoHeader, Record, is_blank, json_row, parse_rows
+from eaacd_vllm.cli.tables.template import column_name
+from eaacd_vllm.observers.grounding.sources import question_of
 
 SYNONYMS = {
     "question": columns.SYNONYMS["question"],
@@ -23,152 +27,202 @@ SYNONYMS = {
         *("reply", "bot_reply", "response", "bot_response", "actual_output", "completion"),
         *("generation", "answer", "output"),
     ),
-    "passage": columns.SYNONYMS["passage"],
+    # Beside what was retrieved, a plain `context` is what should have been.
+    "passage": sorted(columns.SYNONYMS["passage"], key=lambda name: "retriev" not in name),
     "id": (*columns.SYNONYMS["id"], "custom_id", "request_id", "conversation_id", "chat_id"),
 }
-_REQUESTS = ("request", "request_body", "body")
-_RESPONSES = ("response", "response_body")
-_SHAPE_THE_PROMPT = ("tools", "documents", "chat_template_kwargs")
+CUT = "the log holds only a part of its text"
+UNKNOWN_FORMAT = "its response is in a format that this command does not read"
+
+# What loggers leave in place of text, and messages as JSON that no longer parses.
+_CUT = re.compile(
+    r"litellm_truncated|redacted-by-litellm|\.\.\. ?[\[(]truncated[\])]"
+    r"""|\A\s*[\[{].{0,300}?["'](role|choices)["']\s*:"""
+)
+_ERROR = re.compile(
+    r"\s*(Error code: \d{3}|Traceback \(most recent|[\w.]+(Error|Exception): "
+    r"|(\d{3} )?(Internal Server Error|Bad Gateway|Request timed out|Connection error)\W*\Z)"
+)
+# Some chat templates write the opening tag themselves, so a reply may have only the closing one.
+_REASONING = re.compile(r"\A(\s*<think(ing)?>.*?(</think(ing)?>|\Z)|((?!<think).)*?</think>)", re.S)
 
 
 @dataclass(frozen=True, slots=True)
 class Logged:
-    """One reply, with what the bot had before it."""
+    """One reply."""
 
     id: str
     where: str
-    key: str = ""  # a digest of the chat up to and including it
+    key: str  # a digest of the documents and of the chat up to and including it
+    reply: str
     chat: Sequence[Json] = ()  # which the replies of one row share
     turn: int = 0  # its place in that
-    request: Mapping[str, Any] = field(default_factory=dict)  # other fields, and passages' marks
-    fault: str = ""  # why there is nothing to judge
+    documents: Sequence[str] = ()
+    marking: Mapping[str, object] = field(default_factory=dict)  # the request's own passage options
+    fault: str = ""  # why it cannot be judged
 
     @property
-    def reply(self) -> str:
-        return self.chat[self.turn]["content"] if self.chat else ""
+    def earlier(self) -> Sequence[Json]:
+        return self.chat[: self.turn]
 
     @property
     def question(self) -> str:
-        earlier = reversed(self.chat[: self.turn])
-        return next((each["content"] for each in earlier if each["role"] == "user"), "")
+        return question_of(self.earlier)
 
-    @property
-    def context(self) -> str:
-        """All that the bot was given, which a person needs in order to mark the reply."""
-        documents = (json.dumps(x, ensure_ascii=False) for x in self.request.get("documents") or ())
-        turns = (f"{each['role']}: {each['content']}" for each in self.chat[: self.turn])
-        return "\n\n".join([*documents, *turns])
 
-    def body(self) -> Json:
-        """For the route that reads it back. With nothing else marked, tool results are passages."""
-        messages, marks = self.chat[: self.turn + 1], self.request.get("vllm_xargs")
-        results = [m["content"] for m in messages if m["role"] == "tool" and m["content"].strip()]
-        if results and not (marks or self.request.get("documents")):
-            marks = {"passage": results}
-        return {**self.request, "messages": messages, "vllm_xargs": marks or {}}
+@dataclass
+class Log:
+    replies: list[Logged] = field(default_factory=list)
+    silent: list[Record] = field(default_factory=list)  # the rows with no reply
 
 
 @dataclass(frozen=True)
 class LogReader:
     named: Mapping[str, str]  # columns, by role
-    passage_tag: str | None
-    system: str | None  # for a table's rows
+    system: str | None  # for the rows that have no system prompt
     encoding: str | None
     warn: Warn
+    _chats: dict[str, list[Json]] = field(default_factory=dict)  # by their response's id
 
-    def read(self, path: Path) -> list[Logged]:
+    def read(self, paths: Sequence[Path]) -> Log:
         found = Columns(self.named, SYNONYMS, required=("question", "reply"))
-        keys = (*found.names("question"), "messages", *_REQUESTS)
+        nested = [*map(column_name, self.named.values())]
+        rows = _joined([row for path in paths for row in self._rows(path, found)])
+        pairs = [pair for row in rows for pair in _exchanges(row)]
+        has_chats = any(exchange.chat for _, exchange in pairs)
+        rows = [row if x.chat and not nested else layouts.unnested(row, nested) for row, x in pairs]
+        found = found.preferring_filled(rows)
+        if self.named or not has_chats:
+            replace(found, required=() if has_chats else found.required).check(rows, self.warn)
+        by_row = [
+            list(self._replies(row, exchange, found.of(row), number))
+            for number, (row, (_, exchange)) in enumerate(zip(rows, pairs, strict=True), 1)
+        ]
+        silent = [row for row, replies in zip(rows, by_row, strict=True) if not replies]
+        return Log(_each_once(by_row), silent)
+
+    def _rows(self, path: Path, found: Columns) -> list[Record]:
+        keys = (*found.names("question"), "messages", "request", "request_body", "body", "inputs")
         try:
-            rows = formats.read_rows(path, keys, self.encoding)
+            if not formats.is_text(path):
+                return formats.read_rows(path, keys)
+            text = read_text(path, self.encoding, errors="eaacd-unfinished")
+            whole, _, last = text.rpartition("\n")
+            if last.startswith("{") and whole.endswith("}") and wire.decoded(last) is last:
+                self.warn(f"The last line of {path} is only half written, so it is left out.")
+                text = whole
+            return parse_rows(text, str(path), keys)
         except NoHeader as error:
             raise found.refusal(str(error), error.headers) from None
-        nested = [*map(columns.column_name, self.named.values())]
-        requests = [_request(row) for row in rows]
-        rows = [
-            row if request and not nested else layouts.unnested(row, nested)
-            for row, request in zip(rows, requests, strict=True)
-        ]
-        found = found.preferring_filled(rows)
-        if not any(requests):
-            found.check(rows, self.warn)
-        logged: list[Logged] = []
-        seen: set[str] = set()
-        for number, (row, request) in enumerate(zip(rows, requests, strict=True), 1):
-            replies = list(self._replies(row, request, found.of(row), number))
-            # A log with a row for each turn repeats the earlier ones.
-            logged += [each for each in replies if each is replies[-1] or each.key not in seen]
-            seen.update(each.key for each in replies)
-        return logged
 
     def _replies(
-        self, row: Record, request: Json | None, roles: dict[str, str], number: int
+        self, row: Record, exchange: Exchange, roles: dict[str, str], number: int
     ) -> Iterator[Logged]:
-        name, passages = row.prose(roles.get("id", "")) or str(number), []
-        if not (request and roles.get("passage") == "documents"):
-            passages = row.paragraphs(roles.get("passage", ""))
-        if request is None:
-            asked = [{"role": "system", "content": self.system or SYSTEM}]
-            asked.append({"role": "user", "content": row.prose(roles.get("question", ""))})
-            request = {"messages": asked}
-        chat = [with_usual_role(m) | {"content": message_text(m)} for m in request["messages"]]
-        turns = [turn for turn, each in enumerate(chat) if each["role"] == "assistant"]
-        if (response := _response(row, roles)) is not None:
-            chat, turns = [*chat, {"role": "assistant", "content": response}], [len(chat)]
-        if passages:
-            chat, turns = _with_passages(chat, passages), turns[-1:]
-        if not (turns := [turn for turn in turns if chat[turn]["content"].strip()]):
-            yield Logged(name, row.where, fault="it has no reply with text")
-            return
-
-        own = request.get("vllm_xargs") if isinstance(request.get("vllm_xargs"), dict) else None
-        marks = {key: own[key] for key in MARKS[:2] if key in own} if own else {}
-        if passages or self.passage_tag:
-            marks = {"passage": passages} if passages else {"passage_tag": self.passage_tag}
-        fields = {key: request[key] for key in _SHAPE_THE_PROMPT if request.get(key)}
-        so_far = hashlib.sha256(json.dumps(fields, default=str).encode())
+        chat, turns, fault = self._chat(row, exchange, roles)
+        self._chats[exchange.response_id] = chat
+        documents = row.paragraphs(roles.get("passage", ""))
+        if not documents:
+            documents = Record(row.where, exchange.request).paragraphs("documents")
+        elif roles["passage"] != "documents":
+            turns = turns[-1:]  # what was retrieved for the earlier ones is not in the row
+        own = wire.decoded(exchange.request.get("vllm_xargs"))
+        own = own if isinstance(own, dict) else {}
+        marking = {key: own[key] for key in ("passage", "passage_tag") if own.get(key)}
+        name = row.prose(roles.get("id", "")) or str(number)
+        so_far = hashlib.sha256(json.dumps({"documents": documents} if documents else {}).encode())
+        fault = fault or (CUT if any(map(_CUT.search, documents)) else "")
         for turn, message in enumerate(chat):
-            so_far.update(json.dumps([message["role"], message["content"]], default=str).encode())
-            if turn in turns:
+            role, text = message["role"], message["content"]
+            so_far.update(json.dumps([role, text]).encode() if role != wire.ATTACHMENT else b"")
+            if not fault and _CUT.search(text) and wire.decoded(text) is text:
+                fault = CUT
+            if turn in turns and (reply := _REASONING.sub("", text).strip()):
                 label = name if len(turns) == 1 else f"{name}, reply {turns.index(turn) + 1}"
                 key = digest(so_far.hexdigest())
-                yield Logged(label, row.where, key, chat, turn, fields | {"vllm_xargs": marks})
+                reply = reply.encode(errors="replace").decode()
+                yield Logged(label, row.where, key, reply, chat, turn, documents, marking, fault)
+
+    def _chat(
+        self, row: Record, exchange: Exchange, roles: dict[str, str]
+    ) -> tuple[list[Json], list[int], str]:
+        """The row's whole chat, which turns of it are replies, and why they cannot be judged."""
+        chat, fault, question = exchange.chat, "", row.cells.get(roles.get("question", ""))
+        if not chat:
+            question = row.prose(roles.get("question", ""))
+        # A row may keep the latest question apart from the history.
+        is_apart = "reply" in roles and isinstance(wire.decoded(question), str)
+        if not chat or (is_apart and not any(str(question).strip() in x["content"] for x in chat)):
+            chat = [*chat, {"role": "user", "content": question}]
+        if earlier := exchange.request.get("previous_response_id"):
+            fault = "" if str(earlier) in self._chats else CUT
+            chat = [x for x in self._chats.get(str(earlier), ()) if x["role"] != "system"] + chat
+        if self.system and not any(each["role"] in ("system", "developer") for each in chat):
+            chat = [{"role": "system", "content": self.system}, *chat]
+
+        response, column = exchange.response, roles.get("reply", "")
+        cell = row.cells.get(column)
+        if "reply" in self.named:
+            response = exchange_in({"response": cell}).response
+        elif not response:
+            signs = exchange.is_request, exchange.has_place or bool(column)  # of a response apart
+            if not any(signs) or (_spoken(chat[-1:]) and not all(signs)):
+                return chat, _spoken(chat), fault
+        if response is None:
+            text = exchange.text if isinstance(cell, dict) or not column else row.prose(column)
+            if text is None and cell:
+                text, fault = wire.text_in(cell), UNKNOWN_FORMAT
+            is_reply = text and not _ERROR.match(text) and text not in ("{}", "null")
+            response = [{"role": "assistant", "content": text}] if is_reply else []
+        # An agent's output may repeat its input, and speak between its calls to tools.
+        asked = [turn for turn, each in enumerate(response) if each["role"] == "user"]
+        new = response[asked[-1] + 1 :] if asked else response
+        said = "\n\n".join(new[turn]["content"] for turn in _spoken(new))
+        chat = [*chat, *(each for each in new if each["role"] != "assistant")]
+        return [*chat, {"role": "assistant", "content": said}], [len(chat)], fault
 
 
-def _decoded(value: Any) -> Any:
-    """Logs often hold JSON as a string, and a batch file wraps it in a `body`."""
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            return value
-    return _decoded(value["body"]) if isinstance(value, dict) and "body" in value else value
+def _spoken(chat: list[Json]) -> list[int]:
+    return [n for n, x in enumerate(chat) if x["role"] == "assistant" and x["content"].strip()]
 
 
-def _request(row: Record) -> Json | None:
-    """The chat request in the row, if it has one."""
-    for body in (row.cells, *(_decoded(row.cells.get(name)) for name in _REQUESTS)):
-        if isinstance(body, dict) and is_chat(messages := _decoded(body.get("messages"))):
-            return body | {"messages": messages}
-    return None
+def _exchanges(row: Record) -> list[tuple[Record, Exchange]]:
+    if (exchange := exchange_in(row.cells)).chat or not (inner := list(rows_within(row.cells))):
+        return [(row, exchange)]
+    rows = (json_row(f"{row.where}, chat {n}", each) for n, each in enumerate(inner, 1))
+    return [(each, exchange_in(each.cells)) for each in rows]
 
 
-def _response(row: Record, roles: dict[str, str]) -> str | None:
-    """The text of a reply that the row holds apart from its messages."""
-    column = roles.get("reply") or next((name for name in _RESPONSES if name in row.cells), None)
-    if column is None or row.cells[column] is None:
-        return None
-    response = _decoded(row.cells[column])
-    if isinstance(response, dict) and isinstance(choices := response.get("choices"), list):
-        response = choices[0].get("message") if choices and isinstance(choices[0], dict) else {}
-    if isinstance(row.cells[column], dict) or (isinstance(response, dict) and "role" in response):
-        return message_text(response) if isinstance(response, dict) else ""
-    return row.prose(column)
+def _joined(rows: list[Record]) -> list[Record]:
+    """A batch has its requests in one file and its responses in another, under a `custom_id`."""
+    joined: list[Record] = []
+    waiting: dict[str, int] = {}
+    for row in rows:
+        name, halves = row.cells.get("custom_id"), row.cells.keys() & {"body", "response"}
+        if not is_blank(name) and len(halves) == 1:
+            at = waiting.pop(str(name), None)
+            if at is not None and not halves & joined[at].cells.keys():
+                joined[at] = replace(joined[at], cells=joined[at].cells | row.cells | {"id": name})
+                continue
+            waiting[str(name)] = len(joined)
+        joined.append(row)
+    return joined
 
 
-def _with_passages(chat: list[Json], passages: list[str]) -> list[Json]:
-    """Those that the log kept apart go before the last question, where the bot would have them."""
-    prompt = "".join(each["content"] for each in chat[:-1])
-    missing = "".join(f"<doc>\n{text}\n</doc>\n\n" for text in passages if text not in prompt)
-    at = max((turn for turn, each in enumerate(chat) if each["role"] == "user"), default=0)
-    return [*chat[:at], chat[at] | {"content": missing + chat[at]["content"]}, *chat[at + 1 :]]
+def _each_once(by_row: list[list[Logged]]) -> list[Logged]:
+    """A log with a row for each turn repeats the earlier turns, in whatever order it is sorted."""
+    seen = Counter(replies[-1].key for replies in by_row if replies)
+    found = []
+    for *earlier, last in filter(None, by_row):
+        found += [*(each for each in earlier if not seen[each.key]), last]
+        seen.update(each.key for each in earlier)
+    return found
+
+
+def _skip_unfinished(error: UnicodeError) -> tuple[str, int]:
+    """A log that is being written may end in the middle of a character."""
+    if isinstance(error, UnicodeDecodeError) and error.reason == "unexpected end of data":
+        return "", error.end
+    raise error
+
+
+codecs.register_error("eaacd-unfinished", _skip_unfinished)

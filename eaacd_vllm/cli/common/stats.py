@@ -7,13 +7,13 @@ count for less than independent ones. Where no two are equal, it changes nothing
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.stats import binom, norm, rankdata, t
 
 ALPHA = 0.05
-_Z = float(norm.isf(ALPHA / 2))
+_Z = NormalDist().inv_cdf(1 - ALPHA / 2)
 
 Groups = Sequence[int] | None
 
@@ -48,6 +48,8 @@ class Paired:
 def design_effect(values: ArrayLike, groups: Groups) -> float:
     """How many of these items are worth one independent item, in estimating the values' mean.
     It allows for there being few groups as Korn and Graubard (1998) do."""
+    from scipy.stats import t  # here, since `eaacd audit` runs without SciPy
+
     if groups is None:
         return 1.0
     _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
@@ -94,6 +96,8 @@ def compare(baseline: Sequence[bool], other: Sequence[bool], groups: Groups = No
 
 def _sign_flip_p_value(sums: NDArray) -> float:
     """How often the total would be as far from zero, were each group's sign tossed for."""
+    from scipy.stats import binom
+
     chances: NDArray = np.ones(1)  # of each total of the positive sums
     for size, count in Counter(abs(sums[sums != 0])).items():
         spread = np.zeros(size * count + 1)
@@ -113,6 +117,8 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 def _placements(wrong: NDArray, risks: ArrayLike) -> tuple[NDArray, NDArray]:
     """For each wrong answer, the share of right ones with a lower risk; and the reverse."""
+    from scipy.stats import rankdata
+
     values = np.asarray(risks)
     ranks = rankdata(values)
     of_wrong = (ranks[wrong] - rankdata(values[wrong])) / (~wrong).sum()

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, count
 from pathlib import Path
 from typing import Literal, get_args
@@ -93,12 +93,17 @@ def load_marks(
 
 
 def write_rows(
-    headers: Sequence[str], rows: Iterable[Sequence[object]], folder: Path, warn: Warn
+    headers: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    folder: Path,
+    warn: Warn,
+    is_stored: Callable[[list[Record]], bool] = lambda rows: False,
 ) -> None:
+    """A sheet with marks is set aside first, unless `is_stored` says that they are all safe."""
     sheet, path = io.StringIO(), folder / NAME
     csv.writer(sheet, quoting=csv.QUOTE_NONNUMERIC).writerows(chain([headers], rows))
     content = sheet.getvalue().encode("utf-8-sig")  # or Excel assumes a code page
-    if path.is_file() and path.read_bytes() != content and _was_edited(path, headers):
+    if path.is_file() and path.read_bytes() != content and _was_edited(path, headers, is_stored):
         names = (folder / f"items-marked-{number}.csv" for number in count(1))
         kept = next(name for name in names if not name.exists())
         files.write(kept, path.read_bytes())
@@ -106,10 +111,14 @@ def write_rows(
     files.write(path, content)
 
 
-def _was_edited(path: Path, headers: Sequence[str]) -> bool:
+def _was_edited(
+    path: Path, headers: Sequence[str], is_stored: Callable[[list[Record]], bool]
+) -> bool:
     try:
         rows = rows_of(path)
         added = rows[0].cells.keys() - set(map(column_name, headers))
-        return bool(added or any(row.prose("your_mark") for row in rows) or marks_in(rows))
+        if added or is_stored(rows):
+            return bool(added)
+        return any(row.prose("your_mark") for row in rows) or bool(marks_in(rows))
     except UserError:
         return True  # it was changed while the run went on

@@ -1,0 +1,96 @@
+"""Finds a request and its response in a row of a log, wherever an export has nested them."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from eaacd_vllm.cli.audit import wire
+from eaacd_vllm.cli.common.client import Json
+from eaacd_vllm.cli.tables.template import column_name
+
+_DEEPEST = 8
+_RESPONSE = re.compile(r"(^|_)(responses?|outputs?|completion|choices|result|reply|answer)(_|$)")
+_NOT_SAID = re.compile(r"(^|_)(expected|reference|ideal|rejected|ground_truth|examples)(_|$)")
+_SYSTEM = re.compile(r"system|instructions|system_prompt|(.*_)?system_instructions?")
+_TEXT = ("content", "text", "output_text", "answer", "output", "response", "reply", "completion")
+_name = lru_cache(maxsize=4096)(column_name)  # every row repeats its keys
+
+
+class Field(NamedTuple):
+    path: str  # its name after those of the objects around it, as in request_body_messages
+    name: str
+    value: Any
+    parent: Json
+
+
+@dataclass
+class Exchange:
+    chat: list[Json]  # of the request; empty if the row holds none
+    request: Json  # the object that holds the chat
+    response: list[Json] | None  # its turns, if it is in a wire format
+    text: str | None  # the response, if it is a plain text
+    is_request: bool  # the name of the chat's field says that it is only the request
+    has_place: bool  # the row has a field for a response, even if it is empty
+    response_id: str
+
+
+def fields_in(row: Json, path: str = "", depth: int = _DEEPEST) -> Iterator[Field]:
+    """Each field of the row, and of the objects in it, outermost first."""
+    names = ((_name(str(key)), value) for key, value in row.items())
+    own = [Field(f"{path}{name}", name, wire.decoded(value), row) for name, value in names]
+    own = [each for each in own if not _NOT_SAID.search(each.name)]
+    yield from own
+    for each in own if depth else ():
+        if isinstance(each.value, dict):
+            yield from fields_in(each.value, f"{each.path}_", depth - 1)
+
+
+def exchange_in(row: Json) -> Exchange:
+    fields = list(fields_in(row))
+    answering = [each for each in fields if _RESPONSE.search(each.path)]
+    asking = [each for each in fields if not _RESPONSE.search(each.path)]
+    # An export may hold the request twice, and one copy may lack the system prompt.
+    chats = [(_chat(each, asking), each) for each in asking if _is_request(each)]
+    chat, found = max(chats, key=lambda pair: len(pair[0]), default=([], None))
+    responses = (_response(each) for each in answering)
+    texts = (each.value for each in answering if each.name in _TEXT)
+    return Exchange(
+        chat,
+        found.parent if found else {},
+        next((x for x in responses if x is not None), None),
+        next((text for text in texts if isinstance(text, str)), None),
+        bool(found and re.search("request|input|body", found.path)),
+        bool(row.get("error")) or any(each.name in _TEXT for each in answering),
+        next((str(each.value) for each in answering if each.name == "id"), ""),
+    )
+
+
+def rows_within(row: Json, depth: int = _DEEPEST) -> Iterator[Json]:
+    """The objects with a chat in the row's lists, such as a trace's spans or an export's `data`."""
+    for each in fields_in(row) if depth else ():
+        for inner in each.value if wire.is_objects(each.value) else ():
+            yield from [inner] if exchange_in(inner).chat else rows_within(inner, depth - 1)
+
+
+def _is_request(field: Field) -> bool:
+    if field.name == "input" and isinstance(field.value, str):  # as Responses allows
+        return bool(field.parent.keys() & {"model", "instructions"})
+    return wire.is_chat(field.value)
+
+
+def _chat(field: Field, others: list[Field]) -> list[Json]:
+    """With the system prompt that three of the formats keep beside the messages."""
+    is_text = isinstance(field.value, str)
+    chat = wire.turns([{"role": "user", "content": field.value}] if is_text else field.value)
+    for each in others:
+        if each.parent is field.parent and _SYSTEM.fullmatch(each.name):
+            system = {"role": "system", "content": wire.text_in(each.value)}
+            chat = [system, *chat] if system["content"] and system not in chat else chat
+    return chat
+
+
+def _response(field: Field) -> list[Json] | None:
+    is_empty = field.name in ("output", "choices") and field.value == []
+    return [] if is_empty else wire.response_turns(field.value)
