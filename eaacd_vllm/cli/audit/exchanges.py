@@ -15,6 +15,7 @@ _RESPONSE = re.compile(r"(^|_)(responses?|outputs?|completion|choices|result|rep
 _NOT_SAID = re.compile(r"(^|_)(expected|reference|ideal|rejected|ground_truth|examples)(_|$)")
 _SYSTEM = re.compile(r"system|instructions|system_prompt|(.*_)?system_instructions?")
 _TEXT = ("content", "text", "output_text", "answer", "output", "response", "reply", "completion")
+_PLACES = (*_TEXT, "outputs", "response_body")
 _name = lru_cache(maxsize=4096)(column_name)  # every row repeats its keys
 
 
@@ -30,8 +31,8 @@ class Exchange:
     chat: list[Json]  # of the request; empty if the row holds none
     request: Json  # the object that holds the chat
     response: list[Json] | None  # its turns, if it is in a wire format
-    text: str | None  # the response, if it is a plain text
-    is_request: bool  # the name of the chat's field says that it is only the request
+    other: Any  # or else its plain text, or else the object in its place
+    path: str  # of the chat's field
     has_place: bool  # the row has a field for a response, even if it is empty
     response_id: str
 
@@ -55,14 +56,14 @@ def exchange_in(row: Json) -> Exchange:
     chats = [(_chat(each, asking), each) for each in asking if _is_request(each)]
     chat, found = max(chats, key=lambda pair: len(pair[0]), default=([], None))
     responses = (_response(each) for each in answering)
-    texts = (each.value for each in answering if each.name in _TEXT)
+    others = [each.value for each in answering if each.name in _PLACES]
     return Exchange(
         chat,
         found.parent if found else {},
         next((x for x in responses if x is not None), None),
-        next((text for text in texts if isinstance(text, str)), None),
-        bool(found and re.search("request|input|body", found.path)),
-        bool(row.get("error")) or any(each.name in _TEXT for each in answering),
+        next((x for x in others if isinstance(x, str)), next(filter(None, others), None)),
+        found.path if found else "",
+        bool(row.get("error") or others),
         next((str(each.value) for each in answering if each.name == "id"), ""),
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from http import HTTPStatus
+from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 
@@ -63,7 +64,7 @@ class LocalJudge:
     def __init__(self, path: Path | None) -> None:
         self._file = CheckerFile.load(path)
         self.model, self.threshold = self._file.model, self._file.threshold
-        self.digest = digest(self._file.model_dump_json())
+        self.digest = digest(version("eaacd-vllm") + self._file.model_dump_json())
         self.config: Json = {"grounding_checker": str(path.resolve())} if path else {}
 
     @cached_property

@@ -32,7 +32,7 @@ SYNONYMS = {
     "id": (*columns.SYNONYMS["id"], "custom_id", "request_id", "conversation_id", "chat_id"),
 }
 CUT = "the log holds only a part of its text"
-UNKNOWN_FORMAT = "its response is in a format that this command does not read"
+UNKNOWN_FORMAT = "it is logged in a format that this command does not read"
 
 # What loggers leave in place of text, and messages as JSON that no longer parses.
 _CUT = re.compile(
@@ -94,10 +94,16 @@ class LogReader:
         found = found.preferring_filled(rows)
         if self.named or not has_chats:
             replace(found, required=() if has_chats else found.required).check(rows, self.warn)
-        by_row = [
-            list(self._replies(row, exchange, found.of(row), number))
-            for number, (row, (_, exchange)) in enumerate(zip(rows, pairs, strict=True), 1)
-        ]
+        by_row = []
+        for number, (row, (_, exchange)) in enumerate(zip(rows, pairs, strict=True), 1):
+            roles = found.of(row)
+            cells = (wire.decoded(row.cells.get(roles.get(x, ""))) for x in ("question", "reply"))
+            # Beside the calls to a model, an export may have those to a retriever or a tool.
+            is_other = has_chats and not (exchange.chat or exchange.response)
+            is_other = is_other and not all(isinstance(cell, str) for cell in cells)
+            by_row.append([] if is_other else [*self._replies(row, exchange, roles, number)])
+        for role in {turn["role"] for _, x in pairs for turn in x.chat} - wire.KNOWN_ROLES:
+            self.warn(f"Messages of the role {role[:40]!r} are neither sources nor replies.")
         silent = [row for row, replies in zip(rows, by_row, strict=True) if not replies]
         return Log(_each_once(by_row), silent)
 
@@ -146,15 +152,18 @@ class LogReader:
         self, row: Record, exchange: Exchange, roles: dict[str, str]
     ) -> tuple[list[Json], list[int], str]:
         """The row's whole chat, which turns of it are replies, and why they cannot be judged."""
-        chat, fault, question = exchange.chat, "", row.cells.get(roles.get("question", ""))
-        if not chat:
-            question = row.prose(roles.get("question", ""))
-        # A row may keep the latest question apart from the history.
-        is_apart = "reply" in roles and isinstance(wire.decoded(question), str)
-        if not chat or (is_apart and not any(str(question).strip() in x["content"] for x in chat)):
-            chat = [*chat, {"role": "user", "content": question}]
+        chat, fault, asking = exchange.chat, "", roles.get("question", "")
+        if not chat and isinstance(cell := row.cells.get(asking), dict):
+            if not exchange.response:
+                row.refuse(
+                    f"{asking!r} holds no chat, but the fields {', '.join(cell):.200}. Name the "
+                    f"right ones as in --column question={asking}.FIELD"
+                )
+            chat, fault = [{"role": "user", "content": wire.text_in(cell)}], UNKNOWN_FORMAT
+        elif not chat or (asking and "history" in exchange.path and chat[-1]["role"] != "user"):
+            chat = [*chat, {"role": "user", "content": row.prose(asking)}]
         if earlier := exchange.request.get("previous_response_id"):
-            fault = "" if str(earlier) in self._chats else CUT
+            fault = fault if str(earlier) in self._chats else CUT
             chat = [x for x in self._chats.get(str(earlier), ()) if x["role"] != "system"] + chat
         if self.system and not any(each["role"] in ("system", "developer") for each in chat):
             chat = [{"role": "system", "content": self.system}, *chat]
@@ -164,13 +173,14 @@ class LogReader:
         if "reply" in self.named:
             response = exchange_in({"response": cell}).response
         elif not response:
-            signs = exchange.is_request, exchange.has_place or bool(column)  # of a response apart
+            # A chat may be only the request. The signs are its name, and a field for a response.
+            signs = re.search("request|input|body", exchange.path), exchange.has_place or column
             if not any(signs) or (_spoken(chat[-1:]) and not all(signs)):
                 return chat, _spoken(chat), fault
         if response is None:
-            text = exchange.text if isinstance(cell, dict) or not column else row.prose(column)
-            if text is None and cell:
-                text, fault = wire.text_in(cell), UNKNOWN_FORMAT
+            text = exchange.other if isinstance(cell, dict) or not column else row.prose(column)
+            if not isinstance(text := text or cell or "", str):
+                text, fault = wire.text_in(text), UNKNOWN_FORMAT
             is_reply = text and not _ERROR.match(text) and text not in ("{}", "null")
             response = [{"role": "assistant", "content": text}] if is_reply else []
         # An agent's output may repeat its input, and speak between its calls to tools.

@@ -93,7 +93,8 @@ class MarkingPage:
                 return PlainTextResponse("That is no mark of a pick.", 400)
             self._mark(place, form["mark"] == ["made up"], form.get("sentence", []))
         except UserError as error:
-            return HTMLResponse(self._page(place, None, f"Not saved. {error}"), 507)
+            what = "The report was not written." if "finish" in form else "Not saved."
+            return HTMLResponse(self._page(place, None, f"{what} {error}"), 507)
         return RedirectResponse(f"?last={place + 1}", 303)
 
     def _mark(self, place: int, is_made_up: bool, chosen: list[str]) -> None:

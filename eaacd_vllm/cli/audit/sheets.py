@@ -147,7 +147,7 @@ class Sheets:
         """Release 0.2.0 kept its bands only in the sheet. A band's picks share a weight, which
         gives its size, and the bands divide the replies by score."""
         random = np.random.default_rng(0)
-        rows = [row for row in rows if _number(row, "score") is not None]
+        rows = [row for row in rows if _key(row) and _number(row, "score") is not None]
         rows.sort(key=lambda row: (-(_number(row, "score") or 0), not _number(row, "weight")))
         picks: dict[float, list[str]] = defaultdict(list)
         others: list[str] = []

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from eaacd_vllm.cli.common.client import Json
+from eaacd_vllm.cli.tables.template import column_name
 
 ATTACHMENT = "attachment"  # the role of a part that is not text. Only the person who marks sees it
 _ROLES = {
@@ -20,6 +21,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "ipython", "observation"), "tool"),
     **{role: role for role in ("system", "developer")},
 }
+KNOWN_ROLES = {*_ROLES.values(), ATTACHMENT, "function_call"}
 _RESULT = re.compile(r".*(_call_output|tool_result)|tool_call_response|search_result|document")
 _PART = re.compile(rf"(.*_)?(text|image)|{_RESULT.pattern}")
 _UNSEEN = re.compile(r".*(thinking|reasoning|tool_use|_call)")  # the reader of a reply sees none
@@ -110,7 +112,7 @@ def _content(part: Json) -> Any:
 def _role(message: Json) -> str:
     written = message.get("role") or ("value" in message and message.get("from"))
     if isinstance(written, str):
-        return _ROLES.get(role := written.strip().casefold(), role)
+        return _ROLES.get(role := column_name(written), role)
     kind = _kind(message)
     if kind.endswith("_call_output") or (kind.endswith("_call") and _content(message)):
         return "tool"  # Responses puts a built-in tool's results in its call

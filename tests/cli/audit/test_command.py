@@ -136,6 +136,7 @@ def test_the_numbers_of_citations_run_from_one_and_have_a_legend(audit, out):
         (DATA / "logs/openwebui-template-log.jsonl", [], "--passage-tag source"),
         ([{"question": "q", "Bot said": "a"}], [], "--column reply='Bot said'"),
         ([{"custom_id": "a", "body": chat("")}], [], "has the fields custom_id, body"),
+        ([{"input": {"ask": "q"}, "output": "a"}], [], "--column question=input.FIELD"),
         ([{"messages": []}], [], "holds no rows"),
         ([chat(SHIPS)], ["--passage-tag", "<doc>"], "a tag's name alone"),
         ([chat(SHIPS)], ["--url", "127.0.0.1:1"], "leave out --checker"),

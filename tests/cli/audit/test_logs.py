@@ -112,6 +112,7 @@ LAYOUTS = {
     "chat": {"messages": [SYSTEM, ASKED, SAID]},
     "chat that goes on": {"messages": [SYSTEM, ASKED, SAID, {"role": "user", "content": "Ta."}]},
     "chat and an answer": {"messages": [SYSTEM, ASKED, SAID], "answer": "2 years"},
+    "chat and its search": {"messages": [SYSTEM, ASKED, SAID], "query": "kettle", "answer": "2"},
     "chat and an output": {"messages": [SYSTEM, ASKED, SAID], "output": "solved"},
     "chat and a null output": {"messages": [SYSTEM, ASKED, SAID], "output": None},
     "chat and an expected one": CHAT
@@ -265,6 +266,7 @@ def test_a_chat_that_happened_twice_counts_twice(of_rows):
         {"response": "Error code: 429 - {'error': 'Slow down'}"},
         {"response": "Internal Server Error", "status": "failure"},
         {"error": "Timed out"},
+        {"response_body": None},
         {"response": {"choices": [{"message": {"content": None, "tool_calls": [{"id": "1"}]}}]}},
         {"response": {"object": "response", "output": []}},
         {"response": "<think>It is 24 months, but"},
@@ -278,9 +280,23 @@ def test_a_request_with_no_reply_is_counted_and_no_earlier_turn_stands_in(of_row
 def test_text_that_was_cut_short_or_is_unknown_is_a_reply_that_is_not_judged(of_rows):
     assert [each.fault for each in read(DATA / "logs/litellm-truncated.jsonl").replies] == [CUT]
     torn = {"input": json.dumps(CHAT["messages"])[:-20], "output": REPLY}
-    log = of_rows(torn, CHAT | {"response": {"candidates": [{"said": REPLY}]}})
-    assert [each.fault for each in log.replies] == [CUT, UNKNOWN_FORMAT]
+    unknown = {"candidates": [{"said": REPLY}]}
+    rows = [CHAT | {name: unknown} for name in ("response", "response_body")]
+    log = of_rows(torn, *rows, {"input": {"said": QUESTION}, "output": SAID})
+    assert [each.fault for each in log.replies] == [CUT, *[UNKNOWN_FORMAT] * 3]
     assert REPLY in log.replies[1].reply
+
+
+def test_the_calls_to_a_retriever_are_no_replies(of_rows):
+    search = {"input": QUESTION, "output": [{"page_content": ARTICLE}]}
+    log = of_rows(search, {"input": {"order": 5}, "output": "Sent."}, LAYOUTS["chat"])
+    assert (seen(log), len(log.silent)) == (FROM_A_TOOL, 2)
+
+
+def test_an_unknown_role_is_named(of_rows):
+    warnings = []
+    of_rows({"messages": [SYSTEM, ASKED, SAID | {"role": "agent"}, SAID]}, warn=warnings.append)
+    assert warnings == ["Messages of the role 'agent' are neither sources nor replies."]
 
 
 def test_a_flag_names_a_nested_reply_or_passage(of_rows):
