@@ -1,7 +1,6 @@
-GRANITE := ibm-granite/granite-3.1-1b-a400m-instruct
-MODEL ?= $(GRANITE)
-# A grounding file suits only the weights that it was fitted on.
-GROUNDING := $(if $(filter $(GRANITE),$(MODEL)),--decoding-config examples/granite-config.json)
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+# Any grounding key loads the checker, so that a request can ask for its sentences to be judged.
+GROUNDING := --decoding-config '{"grounding": "off"}'
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin

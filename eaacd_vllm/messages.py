@@ -44,16 +44,12 @@ class Passage(BaseModel):
 
 
 class Admitted(BaseModel):
-    """A request that passed validation. Workers act on nothing else, so they never refuse one."""
+    """What the workers get of a request. It has passed validation, so they never refuse one."""
 
     options: Options
     observers: list[str] = []  # those that want it
-    explained: bool = False  # it came by the explain route
     marked: list[Span] = []  # the prompt tokens of every passage, wherever they occur
-    passages: list[Passage] = []  # only if an observer reads them
     reads_cached_context: bool = False  # `score_from` let the prefix cache supply some rows
-    structured: bool = False  # a grammar shapes its content
-    lacks_passage: bool = False  # so an observer that the server runs by default is off
     read_back: Span | None = None  # prompt tokens to observe, in place of generated ones
 
     def attach(self, params: Any) -> None:
@@ -70,7 +66,6 @@ class Admitted(BaseModel):
         return cls.model_validate(entry) if isinstance(entry, dict) else None
 
     @staticmethod
-    def observers_of(params: Any) -> list[str]:
-        """`observers`, without the cost of validating the rest."""
-        entry = (params.extra_args or {}).get(_REQUEST_KEY) if params else None
-        return entry["observers"] if isinstance(entry, dict) else []
+    def reads_cache(params: Any) -> bool:
+        """`reads_cached_context`, without the cost of validating the rest."""
+        return (params.extra_args or {}).get(_REQUEST_KEY, {}).get("reads_cached_context", False)

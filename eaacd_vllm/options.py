@@ -226,11 +226,14 @@ def parse_server_options(
         raise UserError(
             f"--decoding-config has version {version!r}; this release reads {CONFIG_VERSION}."
         )
+    configured = [d.name for d in _OBSERVERS if d.offered_by_any_key and d.keys & values.keys()]
     startup = _validated(
         StartupOptions,
         {key: values.pop(key) for key in StartupOptions.model_fields if key in values},
     )
-    listable = [d.name for d in _OBSERVERS if not (d.always_offered or d.offered_by)]
+    listable = [
+        d.name for d in _OBSERVERS if not (d.always_offered or d.offered_by or d.offered_by_any_key)
+    ]
     for name in (name for name in startup.observers if name not in listable):
         installed = ", ".join(listable) or "none"
         raise UserError(f"observers lists {name!r}; those of other packages are: {installed}.")
@@ -245,7 +248,7 @@ def parse_server_options(
     server = ServerOptions(
         methods=tuple(dict.fromkeys([*names, *ALWAYS_OFFERED])),
         defaults=parse_options({"decoding": names[0]} | capped | values),
-        startup=startup,
+        startup=startup.model_copy(update={"observers": [*startup.observers, *configured]}),
     )
     server.for_request(values)  # the defaults obey the limits that a request does
     return server

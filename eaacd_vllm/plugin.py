@@ -118,13 +118,12 @@ def _configure(args: Any, create_config: Any, serving: bool) -> Any:
 def _patch_front_end(serving: bool, decodes: bool) -> None:
     releases.check_release()
 
-    from eaacd_vllm.api.replies import answers
-    from eaacd_vllm.api.requests import engine_hooks, temperature
+    from eaacd_vllm.api.requests import engine_hooks, rendering, temperature
 
-    engine_hooks.patch_requests()
+    engine_hooks.patch_engine(decodes)
     if decodes:
+        rendering.patch_rendering(serving)
         temperature.patch_temperatures(serving)
-        answers.patch_outputs()
     if serving:
         from eaacd_vllm.api.requests import route_hooks
 

@@ -15,7 +15,14 @@ VLLM_SIDE = ("api", "engine", "models", "cpu", "upstream", "plugin.py")
 # Importing any of these imports PyTorch.
 PYTORCH = {"torch", "triton", "vllm", "transformers", "eaacd_kernels"}
 # The parts of observers/grounding that work on tensors. The rest reads text, as the command does.
-TENSORS = ("by_sentence.py", "observer.py", "states.py", "checker/model.py", "checker/speed.py")
+TENSORS = (
+    "observer.py",
+    "reader.py",
+    "verdicts.py",
+    "states.py",
+    "checker/model.py",
+    "checker/speed.py",
+)
 
 BASICS = ("errors", "declarations", "options", "messages")
 BELOW_BOTH_PROCESSES = (*BASICS, "upstream", "methods", "observers", "models")

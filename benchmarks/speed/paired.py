@@ -24,7 +24,6 @@ from transformers import AutoConfig
 
 from benchmarks.harness import locate, print_table, save, verdict
 from benchmarks.speed import chat
-from tests.support.grounding import grounding_file
 from tests.support.risk import risk_file
 from tests.support.server import Server, serve
 
@@ -60,7 +59,6 @@ VARIANTS = {
     "stock": Variant({}, "stock"),
     "bfloat16": Variant(PLAIN, "bfloat16"),
     "risk": Variant(PLAIN | {"risk": "report"}),
-    "grounding": Variant(PLAIN | {"grounding": "report", "passage_tokens": [1, 20]}),
     "risk, bfloat16": Variant(PLAIN | {"risk": "report"}, "bfloat16"),
     "cad, no skip": Variant({"passage_tokens": [1, 20], "cad_skip": "off"}, "cad"),
     "plain on cad's server": Variant(PLAIN, "cad"),
@@ -111,7 +109,6 @@ SUITES = {
     ),
     # Many short rounds, since 3% is well within the drift of a long one.
     "risk": Suite(rounds=64, tokens=8, ratios=[("risk", "plain", 1.03)]),
-    "grounding": Suite(rounds=64, tokens=8, ratios=[("grounding", "plain", 1.03)]),
     "risk-bfloat16": Suite(rounds=200, tokens=8, ratios=[("risk, bfloat16", "bfloat16", 1.03)]),
     "cad": Suite(rounds=32, tokens=8, ratios=[("cad, no skip", "plain on cad's server", 2.05)]),
     "stock": Suite(
@@ -186,8 +183,7 @@ def measure(model: str, suite: Suite, deadline: float) -> Iterator[tuple[str, di
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         probe = np.ones(AutoConfig.from_pretrained(model).hidden_size)
         config = {"risk_model": risk_file(folder, model, "plain", probe)}
-        config["grounding_model"] = grounding_file(folder, model, probe)
-        observed = any(VARIANTS[name].xargs.keys() & {"risk", "grounding"} for name in names)
+        observed = any("risk" in VARIANTS[name].xargs for name in names)
         extra = ("--decoding-config", json.dumps(config)) if observed else ()
         servers = {
             key: stack.enter_context(serve(model, *flags, *SERVERS[key], *extra))

@@ -40,11 +40,27 @@ def configure(args: Any, server: ServerOptions, create: Callable[[], VllmConfig]
         raise UserError(f"--decoding does not support {problem}.")
 
     _check_shared_weights(config, server)
-    new_admission(config)  # checks the defaults and the risk model
+    admission = new_admission(config)  # checks the defaults and the fitted files
+    assert admission is not None
+    _set_memory_aside(config, sum(each.gpu_bytes() for each in admission.observers.values()))
     for key in (method.amateur for method in server.declarations if method.amateur):
         check_amateur(config.model_config, key, getattr(server.startup, key))
     config.parallel_config.worker_cls = _WORKERS[config.parallel_config.worker_cls]
     return config
+
+
+def _set_memory_aside(config: VllmConfig, size: int) -> None:
+    """Each API process takes `size` bytes of the first GPU, which come out of vLLM's share."""
+    if size and current_platform.is_cuda():
+        size *= config.parallel_config._api_process_count
+        left = config.cache_config.gpu_memory_utilization
+        left -= size / current_platform.get_device_total_memory()
+        if left <= 0:
+            raise UserError(
+                f"The API processes need {size / 2**30:.1f} GiB of the GPU, which leaves the model "
+                "none; lower --api-server-count, or raise --gpu-memory-utilization."
+            )
+        config.cache_config.gpu_memory_utilization = left
 
 
 def _check_shared_weights(config: VllmConfig, server: ServerOptions) -> None:

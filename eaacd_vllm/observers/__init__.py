@@ -25,7 +25,12 @@ class ObserverDeclaration:
     startup: type[OptionSet] | None = None  # options that only `--decoding-config` may set
     always_offered: bool = False
     offered_by: str | None = None  # a start-up option that offers it by being set
+    offered_by_any_key: bool = False  # any of its options in `--decoding-config` offers it
     how_to_offer: str = ""  # ends "NAME=report needs ..."
+
+    @property
+    def keys(self) -> set[str]:
+        return {key for each in (self.options, self.startup) if each for key in each.model_fields}
 
     def __post_init__(self) -> None:
         switch = self.options and self.options.model_fields.get(self.name)
@@ -53,8 +58,8 @@ class _RiskStartup(OptionSet):
 
 
 class _Grounding(OptionSet):
-    grounding: Literal["off", "report", "withhold"] = Field(
-        default="off", description="off, report or withhold"
+    grounding: Literal["off", "report", "withhold", "decline"] = Field(
+        default="off", description="off, report, withhold or decline"
     )
     grounding_threshold: float | None = Field(
         default=None, ge=0, le=1, description="a number from 0 to 1"
@@ -64,9 +69,17 @@ class _Grounding(OptionSet):
         pattern=rf"^({_ROLE}(,{_ROLE})*)?$",
         description="any of system, developer, tool, user and assistant, with commas between",
     )
+    withheld_text: str = Field(
+        default="Part of this answer was left out, since the sources do not support it.",
+        max_length=10_000,
+        description="a text of up to 10,000 characters",
+    )
 
 
 class _GroundingStartup(OptionSet):
+    grounding_checker: str | None = Field(
+        default=None, description="the path of a file from `eaacd tune --checker`"
+    )
     grounding_model: str | None = Field(
         default=None, description="the path of a file from `eaacd tune --grounding`"
     )
@@ -95,8 +108,8 @@ BUILT_IN = (
         "eaacd_vllm.observers.grounding.observer:Grounding",
         _Grounding,
         _GroundingStartup,
-        offered_by="grounding_model",
-        how_to_offer="a grounding_model in --decoding-config; `eaacd tune --grounding` fits one",
+        offered_by_any_key=True,
+        how_to_offer='a grounding key in --decoding-config, even "grounding": "off"',
     ),
     ObserverDeclaration(
         "states", "eaacd_vllm.observers.grounding.states:States", always_offered=True

@@ -5,6 +5,7 @@ a `Reader` folds one answer's numbers into the fields of its reply.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -31,9 +32,9 @@ class ObserverSetup:
     fingerprint: Callable[[], str]  # of the weights; slow, and may raise `UserError`
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Asked:
-    """A request, as the API process knows it."""
+    """A request, as an observer knows it. All of its answers' readers get the same one."""
 
     options: Options
     prompt: Sequence[int]
@@ -41,17 +42,21 @@ class Asked:
     truncates: bool = False  # whether it samples with top-k, top-p or min-p
     only_scores: bool = False  # it wants its prompt's log-probabilities, and at most one token
     explained: bool = False  # it came by the explain route
+    messages: Sequence[Mapping[str, Any]] = ()  # of a chat, as Chat Completions has them
+    documents: Sequence[Mapping[str, str]] = ()
     marked: Sequence[Span] = ()  # its passages' tokens, wherever they occur
     passages: Sequence[Passage] = ()  # for an observer that `reads_passages`
     structured: bool = False  # a grammar shapes its content
-    read_back: int = 0  # the tokens of a given message, which is read and not generated
-    prompt_text: Callable[[], str] = str  # slow for a long prompt
+    parses_reasoning: bool = False  # its route takes reasoning out of the content
+    is_written: bool = False  # its answer is given, and not generated
+    read_back: int = 0  # the tokens of that answer, if the model reads it
+    prompt_text: Callable[..., str] = str  # of the prompt, or of the tokens that it is given
     adapter: str | None = None  # the name of its LoRA adapter
 
     @property
     def is_traffic(self) -> bool:
         """Whether the answer goes to a user, and so may be held back and is counted."""
-        return not (self.explained or self.only_scores or self.read_back)
+        return not (self.explained or self.only_scores or self.is_written)
 
 
 class Residuals(Protocol):
@@ -105,11 +110,14 @@ class Ending(NamedTuple):
 
 
 class Reader:
-    """One answer's result so far. It runs in the server's event loop, so it must be quick."""
+    """One answer's result so far. It runs in the server's event loop, so it must be quick, and
+    leave slow work to futures. If it raises, its request fails."""
 
     holds = False  # while true, a stream's text is held back
     edits = False  # content leaves only once it is `settled`, and without what is `dropped`
     dropped: Sequence[Span] = ()  # in the content, in order
+    declines = False  # once true, generation stops, and `finish` must return a text
+    closing = ""  # once it has finished: what to append to the content
 
     def add(self, tokens: Sequence[int], numbers: NDArray | None) -> None:
         """One step's tokens, and their numbers [tokens, W] unless the observer has none."""
@@ -117,6 +125,17 @@ class Reader:
     def add_text(self, tokens: range, text: str) -> None:
         """If the observer `reads_text`: the next part of the content, and the places in the answer
         of the tokens that spell it. Reasoning and tool calls are not content."""
+
+    def add_break(self) -> None:
+        """The content so far was a message of its own, such as the words before a tool call."""
+
+    def end_text(self) -> None:
+        """No more content will come."""
+
+    def advance(self) -> Future | None:
+        """Takes in the results that are ready, and returns one that it still waits for. It is
+        called again when that is done, and an answer ends only once it waits for nothing."""
+        return None
 
     def settled(self) -> int:
         """If it `edits`: the length of the content from which it will drop no more."""
@@ -139,8 +158,7 @@ class Observer:
 
     needs_contrast = False  # it reads a method's signals or logits, so its rows never skip
     reads_passages = False
-    needs_passage = False  # as a server's default, it is off for a request that has none
-    reads_text = False  # its readers get `add_text`, and are built outside the event loop
+    reads_text = False  # its readers get `add_text`
     logits_copies = 0  # of the whole batch's logits, which start-up sets memory aside for
 
     def __init__(self, name: str, setup: ObserverSetup) -> None:
@@ -158,6 +176,13 @@ class Observer:
     def check_server(self) -> None:
         """Raise `UserError` if it cannot work with this model and these defaults."""
 
+    def gpu_bytes(self) -> int:
+        """What it takes of a GPU in each API process, which start-up sets aside."""
+        return 0
+
+    def start(self, device: str) -> None:
+        """Load what its readers need, on "cpu" or "cuda". Called once in each API process."""
+
     def describe(self) -> dict[str, Any]:
         """What `GET /v1/decoding` says of it."""
         return {}
@@ -170,7 +195,7 @@ class Observer:
         return None
 
     def check(self, asked: Asked) -> None:
-        """Raise `UserError` to refuse a request that it wants."""
+        """Raise `UserError` or `Unavailable` to refuse a request that it wants."""
 
     def may_hold(self, asked: Asked) -> bool:
         """Whether this request's reader `holds` or `edits`."""
@@ -189,7 +214,11 @@ class Observer:
         return kept
 
     def reader(self, asked: Asked) -> Reader:
+        """A whole answer whose text is read may get two, of which only one will `finish`."""
         raise NotImplementedError
+
+    def forget(self, asked: Asked) -> None:
+        """The request has ended, or its client has gone."""
 
 
 def normed_residual(rows: Residuals, layer: int) -> Tensor:

@@ -9,14 +9,16 @@ _LABELS = ("model_name", "method")
 _COUNTERS = {
     "requests": "Requests, counting each prompt.",
     "requests_without_passage": "Requests decoded plainly, since this default needs a passage.",
-    "unjudged_requests": "Requests with no passage, whose sentences were therefore not judged.",
     "declined": "Answers withheld for their risk.",
-    "judged_sentences": "Generated sentences that were checked against the passages.",
-    "flagged_sentences": "Judged sentences that the passages do not seem to support.",
-    "withheld_sentences": "Flagged sentences that were dropped from the answer.",
-    "unsupported_answers": "Answers that were declined, since all their sentences were withheld.",
+    "judged_sentences": "Generated sentences that were checked against the sources.",
+    "flagged_sentences": "Judged sentences that the sources do not seem to support.",
+    "contradicted_sentences": "Flagged sentences that the sources seem to contradict.",
+    "cited_sentences": "Judged sentences that cite a source.",
+    "withheld_sentences": "Judged sentences that were dropped from the answer.",
+    "unsupported_answers": "Answers that were declined for their flagged sentences.",
+    "checker_failures": "Requests that failed, since the checker was down or overloaded.",
     "outside_fit": "Answers unlike those that the risk model was fitted on.",
-    "grounding_outside_fit": "Answers judged by sentence under a LoRA adapter.",
+    "grounding_outside_fit": "Answers that a probe judged under a LoRA adapter.",
     "tokens": "Generated tokens.",
     "skipped_tokens": "Generated tokens that took the plain logits, with no contrast computed.",
     "changed_tokens": "Generated tokens whose top choice is not the plain one.",
@@ -49,6 +51,12 @@ def start_at_zero(model: str, methods: Iterable[str]) -> None:
 def risks() -> Histogram:
     buckets = [step / 20 for step in range(1, 21)]
     return Histogram("eaacd_risk", "The risk of each finished answer.", _LABELS, buckets=buckets)
+
+
+@functools.cache
+def checker_queue() -> Gauge:
+    text = "Sentences that are waiting for the checker's verdict."
+    return Gauge("eaacd_checker_queue", text, ["model_name"], multiprocess_mode="livesum")
 
 
 @functools.cache

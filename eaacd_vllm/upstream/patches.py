@@ -1,4 +1,5 @@
-"""Every place where we change vLLM, by the name of the function of ours that changes it.
+"""Every place where we change vLLM, or call a private part of it, by the name of our function
+that does so.
 
 A target is `module:path`. One that exists only at run time is `role.attribute` instead, where the
 role is an object such as the model runner. `parameters` are the target's in the newest release,
@@ -19,10 +20,16 @@ def _at(*targets: str, takes: str | None) -> Patch:
 
 _ARGS = "vllm.engine.arg_utils:EngineArgs"
 _ENGINE = "vllm.v1.engine"
+_ONLINE, _OFFLINE = f"{_ENGINE}.async_llm:AsyncLLM", f"{_ENGINE}.llm_engine:LLMEngine"
+_RENDERER = "vllm.renderers.base:BaseRenderer"
+_ONLINE_RENDERER = "vllm.renderers.online_renderer:OnlineRenderer"
+_RENDERED = "prompt arrival_time skip_mm_cache tok_params"
+_PARSER = "vllm.parser.abstract_parser:Parser"
 _OUTPUTS = "vllm.v1.engine.output_processor"
 _OPENAI = "vllm.entrypoints.openai"
 _COMPLETIONS = f"{_OPENAI}.completion.serving:OpenAIServingCompletion"
 _CHAT = f"{_OPENAI}.chat_completion.serving:OpenAIServingChat"
+_CHAT_BATCH = f"{_OPENAI}.chat_completion.batch_serving:OpenAIServingChatBatch"
 _RESPONSES = f"{_OPENAI}.responses.serving:OpenAIServingResponses"
 _MESSAGES = "vllm.entrypoints.anthropic.serving:AnthropicServingMessages"
 _BODIES = (
@@ -42,18 +49,31 @@ PATCHES = {
     "add_decoding_flags": _at(f"{_ARGS}.add_cli_args", takes="parser ..."),
     "accept_decoding_keywords": _at(f"{_ARGS}.__init__", takes="..."),
     "configure_decoding": _at(f"{_ARGS}.create_engine_config", takes="usage_context ..."),
-    # api/frontend.py
-    "set_up_answers": _at(
-        f"{_ENGINE}.llm_engine:LLMEngine.__init__",
-        f"{_ENGINE}.async_llm:AsyncLLM.__init__",
-        takes="...",
-    ),
-    "note_truncation": _at(
-        "vllm.renderers.params:TokenizeParams.apply_post_tokenization", takes="tokenizer prompt"
-    ),
+    # api/requests/rendering.py
+    "note_cut": _at(f"{_RENDERER}.process_for_engine", takes=_RENDERED),
+    "note_cut_async": _at(f"{_RENDERER}.process_for_engine_async", takes=_RENDERED),
     "ask_about_truncation": _at(
         "vllm.renderers.params:TokenizeParams._truncation_slice", takes="tokenizer length"
     ),
+    "note_offline_chat": _at(f"{_RENDERER}.render_chat", takes="conversations ..."),
+    "note_completion": _at(f"{_ONLINE_RENDERER}.render_completion", takes="request ..."),
+    "note_chat": _at(f"{_ONLINE_RENDERER}.render_chat", takes="request ..."),
+    "note_chat_batch": _at(f"{_CHAT_BATCH}.render_batch_chat_request", takes="request"),
+    "note_response": _at(f"{_ONLINE_RENDERER}.render_responses", takes="request ..."),
+    # api/requests/engine_hooks.py and cached_context.py, and api/replies/collecting.py
+    "set_up_engine": _at(f"{_OFFLINE}.__init__", f"{_ONLINE}.__init__", takes="vllm_config ..."),
+    "add_request": _at(f"{_ONLINE}.add_request", takes="request_id prompt params ..."),
+    "add_offline_request": _at(f"{_OFFLINE}.add_request", takes="request_id prompt params ..."),
+    "read_offline_outputs": _at(f"{_OFFLINE}.step", takes=""),
+    "note_steps": _at(
+        f"{_OUTPUTS}:OutputProcessor.add_request",
+        takes="request prompt parent_req request_index queue",
+    ),
+    "read_observers_numbers": _at(
+        f"{_ENGINE}.logprobs:LogprobsProcessor.update_from_output",
+        takes="output packed_logprobs output_idx",
+    ),
+    "wake_collector": _at(f"{_OUTPUTS}:RequestOutputCollector.get_nowait", takes=""),
     "admit_request": _at(
         f"{_ENGINE}.input_processor:InputProcessor.process_inputs",
         takes="request_id prompt params ...",
@@ -68,7 +88,7 @@ PATCHES = {
         f"{_ENGINE}.logprobs:LogprobsProcessor._update_prompt_logprobs",
         takes="prompt_logprobs_tensors",
     ),
-    # api/http.py
+    # api/requests/route_hooks.py
     "admit_before_streaming": _at(
         "vllm.entrypoints.serve.engine.serving:BaseServing._log_inputs",
         takes="request_id inputs params lora_request",
@@ -90,36 +110,10 @@ PATCHES = {
         *(f"{body}.to_{kind}_params" for body in _BODIES for kind in ("sampling", "beam_search")),
         takes="max_tokens default_sampling_params",
     ),
-    "pass_documents_on": _at(
-        f"{_BODIES[1]}.to_sampling_params", takes="max_tokens default_sampling_params"
-    ),
     "attach_our_routes": _at(
         "vllm.entrypoints.launchers.app:attach_endpoint_plugins", takes="app supported_tasks"
     ),
-    # api/answers.py
-    "start_answer": _at(
-        f"{_OUTPUTS}:OutputProcessor.add_request",
-        takes="request prompt parent_req request_index queue",
-    ),
-    "prepare_answer": _at(f"{_ENGINE}.async_llm:AsyncLLM._add_request", takes="request ..."),
-    "read_observers_numbers": _at(
-        f"{_ENGINE}.logprobs:LogprobsProcessor.update_from_output",
-        takes="output packed_logprobs output_idx",
-    ),
-    "add_observers_fields": _at(
-        f"{_OUTPUTS}:RequestState._new_completion_output",
-        takes="token_ids finish_reason stop_reason",
-    ),
-    "keep_latest_fields": _at("vllm.outputs:RequestOutput.add", takes="next_output aggregate"),
-    # api/holding.py
-    "hold_deltas": _at(f"{_OUTPUTS}:RequestState.make_request_output", takes="new_token_ids ..."),
-    "queue_without_merging": _at(f"{_OUTPUTS}:RequestOutputCollector.put", takes="output"),
-    "dequeue_in_order": _at(
-        f"{_OUTPUTS}:RequestOutputCollector.get",
-        f"{_OUTPUTS}:RequestOutputCollector.get_nowait",
-        takes="",
-    ),
-    # api/replies.py
+    # api/replies/formats.py
     "write_completion": _at(
         f"{_COMPLETIONS}.request_output_to_completion_response", takes="final_res_batch ..."
     ),
@@ -132,9 +126,9 @@ PATCHES = {
         f"{_CHAT}.chat_completion_stream_generator_raw", takes=_CHAT_PARAMETERS
     ),
     "write_chat_batch": _at(
-        f"{_OPENAI}.chat_completion.batch_serving:"
-        "OpenAIServingChatBatch.chat_completion_full_generator_batch",
-        takes="request generators ...",
+        f"{_CHAT_BATCH}.chat_completion_full_generator_batch",
+        takes="request generators request_id model_name all_conversations tokenizer "
+        "request_metadata parser_cls ...",
     ),
     "write_message": _at(f"{_MESSAGES}.messages_full_converter", takes="generator"),
     "write_message_stream": _at(f"{_MESSAGES}.message_stream_converter", takes="generator"),
@@ -149,22 +143,40 @@ PATCHES = {
     "write_response_stream": _at(
         f"{_RESPONSES}.responses_stream_generator", takes=_RESPONSE_PARAMETERS
     ),
-    # api/parsers.py
-    "lend_parser": _at(
+    # upstream/serving.py and parsers.py. All but the first are only called.
+    "check_routes": _at(
+        "vllm.entrypoints.generate.api_router:init_generate_state", takes="engine_client state ..."
+    ),
+    "read_prompt": _at(f"{_CHAT}._extract_prompt_components", takes="prompt"),
+    "find_adapter": _at(f"{_CHAT}._maybe_get_adapters", takes="request ..."),
+    "check_model": _at(f"{_CHAT}._check_model", takes="request"),
+    "render_written_chat": _at(f"{_CHAT}.render_chat_request", takes="request ..."),
+    "make_parser": _at(
         f"{_CHAT}._make_parser",
         f"{_RESPONSES}._make_response_parser",
         takes="request tokenizer chat_template_kwargs",
     ),
+    "read_template_arguments": _at(
+        *(f"{route}._effective_chat_template_kwargs" for route in (_CHAT, _RESPONSES)),
+        takes="request",
+    ),
+    "parse_token": _at(
+        f"{_PARSER}.parse_delta",
+        takes="delta_text delta_token_ids request prompt_token_ids finished",
+    ),
+    "parse_whole": _at(
+        f"{_PARSER}.parse", takes="model_output request enable_auto_tools model_output_token_ids"
+    ),
+    "count_reasoning": _at(f"{_PARSER}.count_reasoning_tokens", takes="token_ids"),
     # api/requests/temperature.py
-    "note_routes_admission": _at(f"{_ENGINE}.async_llm:AsyncLLM.__init__", takes="..."),
+    "note_routes_admission": _at(f"{_ONLINE}.__init__", takes="..."),
     "default_temperature_of_body": _at(
         *(f"{body}.to_sampling_params" for body in _BODIES),
         f"{_OPENAI}.responses.protocol:ResponsesRequest.to_sampling_params",
         takes="...",  # the limit on tokens, whose name differs between them, then the defaults
     ),
     "default_temperature_of_params": _at(
-        f"{_ENGINE}.input_processor:InputProcessor.process_inputs",
-        takes="request_id prompt params ...",
+        f"{_ONLINE}.add_request", f"{_OFFLINE}.add_request", takes="request_id prompt params ..."
     ),
     "default_temperature_of_llm": _at(
         "vllm.entrypoints.llm:LLM.get_default_sampling_params", takes=""

@@ -1,4 +1,4 @@
-"""The parts of vLLM's OpenAI server that our routes use."""
+"""The parts of vLLM's OpenAI server that our routes and hooks use."""
 
 import uuid
 from typing import Any, NamedTuple
@@ -6,24 +6,47 @@ from typing import Any, NamedTuple
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from numpy.typing import NDArray
 from pydantic import ValidationError
 from vllm.entrypoints.openai.chat_completion.api_router import create_chat_completion
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.api_router import create_completion
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.entrypoints.serve.utils.api_utils import validate_json_request
+from vllm.entrypoints.serve.utils.api_utils import validate_json_request, with_cancellation
 from vllm.exceptions import VLLMValidationError
-from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.sampling_params import SamplingParams
 from vllm.tokenizers.detokenizer_utils import convert_ids_list_to_tokens
+
+from eaacd_vllm.upstream.patching import changed, check, patch
 
 BadRequest = VLLMValidationError  # becomes HTTP 400, in OpenAI's format
 require_json = validate_json_request  # a route's dependency
+until_disconnected = with_cancellation  # a route's decorator; it needs a `raw_request`
+ChatBody, CompletionBody = ChatCompletionRequest, CompletionRequest
+
+# What we read of a route, by its name in the app's state. Only its constructor sets these.
+_ATTRIBUTES = {
+    "openai_serving_chat": ("parser_cls", "enable_auto_tools", "renderer"),
+    "openai_serving_responses": ("parser", "enable_auto_tools", "renderer", "use_harmony"),
+}
 
 
-def parse_completion(body: dict[str, Any], chat: bool) -> Any:
+def check_names() -> None:
+    """Of the methods that we call and do not patch, so that a renamed one stops the start."""
+    check("read_prompt", "find_adapter", "check_model", "render_written_chat")
+    check("make_parser", "read_template_arguments", "parse_token", "parse_whole", "count_reasoning")
+    patch(check_routes)
+
+
+async def check_routes(build: Any, engine: Any, state: Any, *args: Any, **kwargs: Any) -> None:
+    await build(engine, state, *args, **kwargs)
+    for route, names in _ATTRIBUTES.items():
+        for name in (name for name in names if not hasattr(getattr(state, route, None), name)):
+            raise changed(f"it has no {route}.{name}")
+
+
+def parse_body(kind: Any, body: dict[str, Any]) -> Any:
     try:
-        return (ChatCompletionRequest if chat else CompletionRequest).model_validate(body)
+        return kind.model_validate(body)
     except ValidationError as error:
         raise RequestValidationError(error.errors(include_url=False)) from None
 
@@ -40,6 +63,12 @@ class Rendered(NamedTuple):
     adapter: Any
 
 
+async def unknown_model(chat: ChatCompletionRequest, request: Request) -> Response | None:
+    """The error that the chat route would answer, if it does not serve the chat's model."""
+    error = await request.app.state.openai_serving_chat._check_model(chat)
+    return error and JSONResponse(error.model_dump(), error.error.code)
+
+
 async def render(chat: ChatCompletionRequest, request: Request) -> Rendered | Response:
     """The prompt that the chat route would run, or the error that it would answer."""
     route = request.app.state.openai_serving_chat
@@ -50,21 +79,12 @@ async def render(chat: ChatCompletionRequest, request: Request) -> Rendered | Re
     return Rendered(prompt, prompt["prompt_token_ids"], route._maybe_get_adapters(chat))
 
 
-async def read_back(rendered: Rendered, span: tuple[int, int], request: Request) -> NDArray:
-    """The numbers of the message that is admitted with the prompt, and has these tokens."""
-    params = SamplingParams(
-        max_tokens=1,  # the engine runs no prompt without sampling; the token is thrown away
-        temperature=0,
-        detokenize=False,
-        output_kind=RequestOutputKind.FINAL_ONLY,
-    )
+async def run_prompt(rendered: Rendered, request: Request) -> None:
+    """The engine runs no prompt without sampling, so one token is generated and thrown away."""
+    params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
     engine, name = request.app.state.engine_client, f"ground-{uuid.uuid4().hex}"
-    results = engine.generate(rendered.prompt, params, name, lora_request=rendered.adapter)
-    *_, result = [each async for each in results]
-    numbers = getattr(result.outputs[0], "numbers", None)
-    if numbers is None or len(numbers) != span[1] - span[0]:
-        raise RuntimeError("The engine did not read the whole message.")
-    return numbers
+    async for _ in engine.generate(rendered.prompt, params, name, lora_request=rendered.adapter):
+        pass
 
 
 class Engine:

@@ -12,7 +12,7 @@ from vllm.lora.request import LoRARequest
 from eaacd_vllm.engine.adapters import BASE, Adapters
 from eaacd_vllm.errors import UserError
 from tests.support.compare import assert_steps_match, random_prompt
-from tests.support.grounding import expected_score, grounding_file
+from tests.support.grounding import expected_score, probe_config
 from tests.support.offline import offline
 from tests.support.reference import Reference
 from tests.support.risk import risk_file
@@ -87,7 +87,7 @@ def test_observers_and_temper_work_with_an_adapter_on_the_head(checkpoint, tmp_p
     model = checkpoint("dense")
     tuned = adapted(model, tmp_path, 1, ("o_proj", "down_proj", "lm_head"))
     cases = [tuned, (None, Reference(model))]
-    config = {"grounding_model": grounding_file(tmp_path, model)}
+    config = probe_config(tmp_path, model)
     with offline(model, "plain", decoding_config=config, **LORA, **WITH_HEAD) as engine:
         assert_batch_matches(engine, cases, {"decoding": "temper"})
         prompt, letters = random_prompt(61, 9), engine.llm.get_tokenizer().encode("abc")

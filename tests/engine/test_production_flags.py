@@ -8,7 +8,7 @@ from vllm.config import KVTransferConfig
 
 from tests.support.checkpoints import build_checkpoint
 from tests.support.compare import assert_matches_reference, assert_trace_matches, random_prompt
-from tests.support.grounding import expected_score, grounding_file
+from tests.support.grounding import expected_score, probe_config
 from tests.support.offline import offline
 from tests.support.reference import Reference
 from tests.support.risk import assert_risks_agree, risk_file
@@ -23,8 +23,7 @@ LETTERS = list(range(64, 90))  # a to z
 
 
 def observers(folder, model):
-    files = risk_file(folder, model, "plain"), grounding_file(folder, model)
-    return dict(zip(("risk_model", "grounding_model"), files, strict=True))
+    return {"risk_model": risk_file(folder, model, "plain")} | probe_config(folder, model)
 
 
 @pytest.mark.parametrize(

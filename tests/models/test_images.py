@@ -10,7 +10,7 @@ from vllm import SamplingParams
 
 from tests.support.checkpoints import HIDDEN, VOCAB
 from tests.support.compare import TOLERANCE, assert_steps_match
-from tests.support.grounding import expected_score, grounding_file
+from tests.support.grounding import expected_score, probe_config
 from tests.support.offline import offline
 from tests.support.reference import Reference
 
@@ -66,7 +66,7 @@ def test_eaacd_and_grounding_match_the_reference(checkpoint, tmp_path):
     table = torch.cat([text.model.embed_tokens.weight, features.detach()])
     text.model.embed_tokens = torch.nn.Embedding.from_pretrained(table)
 
-    config = {"grounding_model": grounding_file(tmp_path, tmp_path)}
+    config = probe_config(tmp_path, tmp_path)
     options = {"eaacd_beta": 1.2, "grounding": "report", "passage": "red door"}
     prompt, letters = "A red door. <pad> Is it?", tokenizer.encode("abc")
     others = [{"decoding": "end"}, {"decoding": "dola", "dola_layers": "high"}]

@@ -95,8 +95,9 @@ def _start(case, folder):
     from vllm.v1.engine.llm_engine import LLMEngine
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
+    from eaacd_vllm.observers.grounding.observer import Grounding
     from tests.rehearsal.fake_gpu import verdicts
-    from tests.support.grounding import grounding_file
+    from tests.support.grounding import probe_config
     from tests.support.risk import risk_file
 
     load_general_plugins()
@@ -115,7 +116,9 @@ def _start(case, folder):
         weights = np.ones(published["hidden_size"])
         model = with_number_tokenizer(model, folder / str(case))  # sentences need a tokenizer
         options["risk_model"] = risk_file(folder, model, "plain", weights)
-        options["grounding_model"] = grounding_file(folder, model, weights)
+        options |= probe_config(folder, model, weights)
+        # The checker's own process has no fake GPU.
+        Grounding.start = lambda self, _, start=Grounding.start: start(self, "cpu")
     config = EngineArgs(
         model=str(model),
         decoding=case.decoding,

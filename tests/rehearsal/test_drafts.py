@@ -17,7 +17,7 @@ from tests.support.compare import (
     label,
     random_prompt,
 )
-from tests.support.grounding import expected_score, grounding_file
+from tests.support.grounding import expected_score, probe_config
 from tests.support.plugins import plugged
 from tests.support.reference import Reference
 from tests.support.risk import AGREEMENT, risk_fields, risk_file
@@ -54,7 +54,7 @@ def drafting(model, folder, *flags):
 def server(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("drafts")
     config = {"max_groups": 3, "risk_model": risk_file(folder, model, "eaacd")}
-    config["grounding_model"] = grounding_file(folder, model)
+    config |= probe_config(folder, model)
     flags = ("--decoding", "eaacd,cad,dola", "--decoding-config", json.dumps(config))
     with drafting(model, folder, *flags) as running:
         yield running

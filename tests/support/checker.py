@@ -2,6 +2,7 @@
 
 A sentence is flagged if and only if its own text holds the digit 7, and is contradicted if it holds
 "777". Any other sentence passes, and cites the best match among the sources that share its words.
+A sentence with "Hello!" makes no claim.
 """
 
 from pathlib import Path
@@ -11,7 +12,7 @@ from eaacd_vllm.observers.grounding.checker.file import Head, Linear
 from eaacd_vllm.observers.grounding.checker.judging import EXTRA_FEATURES
 
 WIDTH = 8
-TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "7", "777")
+TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "7", "777", "Hello!")
 LABELS = ("entailment", "neutral", "contradiction")
 
 
@@ -43,21 +44,24 @@ def save_model(folder):
     embeddings[:] = torch.tensor([0, 0, 1, -1, 1, -1, 0, 0])
     embeddings[TOKENS.index("7")] = torch.tensor([1, 0, -1, 1, -1, 0, 0, 0])
     embeddings[TOKENS.index("777")] = torch.tensor([1, 1, -1, -1, 0, 0, 0, 0])
+    embeddings[TOKENS.index("Hello!")] = torch.tensor([0, 0, 1, -1, 0, 0, 1, -1])
     model.classifier.bias[0] = 8
     model.save_pretrained(folder)
     return model.num_parameters()
 
 
-def checker_file(folder) -> str:
-    """Writes the model and its file into `folder`. A sentence scores 0.018, or 1 with a 7."""
+def checker_file(folder, flags=True) -> str:
+    """Writes the model and its file into `folder`. A sentence scores 0.018, or 1 with a 7.
+    Unless it `flags`, every sentence scores 0."""
     model = Path(folder) / "entailment"
     save_tokenizer(model)
 
-    def line(intercept, dimension=None):
-        weights = [1e4 * (place == dimension) for place in range(WIDTH + EXTRA_FEATURES)]
+    def line(intercept, dimension=None, weight=1e4):
+        weights = [weight * (place == dimension) for place in range(WIDTH + EXTRA_FEATURES)]
         return Linear(intercept=intercept, weights=weights)
 
-    head = Head(unsupported=line(-4, 0), contradicted=line(-4, 1), makes_claim=line(4))
+    unsupported = line(-4, 0) if flags else line(-99)
+    head = Head(unsupported=unsupported, contradicted=line(-4, 1), makes_claim=line(4, 6, -1e4))
     file = CheckerFile(
         version=1, model=str(model), parameters=save_model(model), threshold=0.5, head=head
     )

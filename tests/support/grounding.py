@@ -1,4 +1,4 @@
-"""A grounding file whose flags a test can steer, and the reference for its scores."""
+"""A probe whose flags a test can steer, and the reference for its scores."""
 
 import json
 from types import SimpleNamespace
@@ -7,6 +7,7 @@ import numpy as np
 import torch.nn.functional as F
 
 from eaacd_vllm.models.identity import weights_fingerprint
+from tests.support.checker import checker_file
 from tests.support.checkpoints import HIDDEN
 
 LAYER = 1
@@ -28,10 +29,11 @@ def grounding_fields(model, weights=WEIGHTS, layer=LAYER):
     }
 
 
-def grounding_file(folder, model, weights=WEIGHTS, layer=LAYER):
+def probe_config(folder, model, weights=WEIGHTS, layer=LAYER):
+    """The checker beside it flags nothing, so a sentence's score is the probe's."""
     path = folder / "grounding.json"
     path.write_text(json.dumps(grounding_fields(model, weights, layer)))
-    return str(path)
+    return {"grounding_model": str(path), "grounding_checker": checker_file(folder, flags=False)}
 
 
 def expected_score(reference, tokens, start, end, has_new_number=False):

@@ -1,9 +1,15 @@
-"""A vLLM plugin that lets a request dictate its answer, since a random model calls no tools."""
+"""A vLLM plugin that lets a request dictate its answer, since a random model calls no tools.
 
+A chat request may also name the parsers to read it with, as `"parsers": [tool, reasoning]`.
+"""
+
+import copy
 import math
 import time
+from functools import partialmethod
 
 ENTRY_POINTS = {"vllm.general_plugins": {"script": "tests.support.script:install"}}
+PANIC = "PANIC"  # a reader that is shown this word raises what a Rust panic would
 SEARCHED = "Searched a prompt for passages."
 
 
@@ -34,8 +40,11 @@ class Script:
 
 
 def install():
+    from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+
     from eaacd_vllm.api.requests import passages
     from eaacd_vllm.engine.sampling import StockSampler
+    from eaacd_vllm.observers.grounding import reader
 
     def with_script(self, runner, build=StockSampler.__init__):
         # The CPU runner has no flag for this.
@@ -46,4 +55,21 @@ def install():
         print(SEARCHED, flush=True)
         return find(*args, **kwargs)
 
+    def panicking(text, sentence, *args, claim_of=reader.claim_of):
+        if PANIC in text[sentence.start : sentence.end]:
+            raise BaseException(PANIC)
+        return claim_of(text, sentence, *args)
+
+    reader.claim_of = panicking
     StockSampler.__init__, passages.find = with_script, logged
+    chat = OpenAIServingChat
+    chat._create_chat_completion = partialmethod(choose_parsers, chat._create_chat_completion)
+
+
+def choose_parsers(self, create, request, *args):
+    from vllm.parser import ParserManager
+
+    if names := (request.vllm_xargs or {}).get("parsers"):
+        self = copy.copy(self)
+        self.parser_cls = ParserManager.get_parser(*(name or None for name in names), True)
+    return create(self, request, *args)

@@ -1,6 +1,8 @@
 """A vLLM that is not what `upstream/patches.py` expects is refused at start-up, by name."""
 
+import asyncio
 from pkgutil import resolve_name
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -54,6 +56,36 @@ def test_a_changed_signature_stops_the_start(checkpoint, monkeypatch, owner, att
     refused = pytest.raises(UserError, match=rf"the patch {name} expects .* it takes \(novelty")
     with refused, offline(checkpoint("granite"), "eaacd"):
         pass
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "entrypoints.serve.engine.serving.BaseServing._extract_prompt_components",
+        "entrypoints.serve.engine.serving.BaseServing._maybe_get_adapters",
+        "entrypoints.openai.chat_completion.serving.OpenAIServingChat.render_chat_request",
+        "parser.abstract_parser.Parser.parse_delta",
+    ],
+)
+def test_a_renamed_method_that_we_only_call_stops_the_start(monkeypatch, target):
+    from eaacd_vllm.api.requests import route_hooks
+
+    monkeypatch.delattr(f"vllm.{target}")
+    with pytest.raises(UserError, match=f"needs .*{target.rpartition('.')[2]}"):
+        route_hooks.patch_routes(decodes=True)
+
+
+def test_a_renamed_attribute_of_a_route_stops_the_start():
+    from eaacd_vllm.upstream import serving
+
+    async def build(engine, state):
+        route = SimpleNamespace(
+            parser=None, parser_cls=None, enable_auto_tools=False, renderer=None
+        )
+        state.openai_serving_chat = state.openai_serving_responses = route
+
+    with pytest.raises(UserError, match="has no openai_serving_responses.use_harmony"):
+        asyncio.run(serving.check_routes(build, None, SimpleNamespace()))
 
 
 def test_a_renamed_method_cannot_skip_the_self_check(checkpoint, monkeypatch):

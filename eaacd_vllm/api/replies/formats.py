@@ -1,23 +1,25 @@
-"""Writes the fields of `answers.ObservedOutput` into the replies of vLLM's routes."""
+"""Writes the fields of an `ObservedOutput` into the replies of vLLM's routes."""
 
+import copy
 import json
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from openai.types.chat.chat_completion_message import Annotation
+from openai.types.responses import ResponseErrorEvent
 from openai.types.responses.response_output_text import AnnotationURLCitation
-from pydantic import ConfigDict
+from pydantic import ConfigDict, ValidationError
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesResponse
 from vllm.entrypoints.openai.chat_completion.message_assembly import get_echo_content
 from vllm.entrypoints.openai.responses.protocol import IncompleteDetails, ResponsesResponse
+from vllm.exceptions import GenerationError
 from vllm.outputs import RequestOutput
 
-from eaacd_vllm.api.replies import parsers
-from eaacd_vllm.api.replies.answers import DECLINED, ObservedOutput
+from eaacd_vllm.api.replies.answer import DECLINED, ObservedOutput
 from eaacd_vllm.observers.spans import Placer, placed_fields, plain_fields, url_citations
+from eaacd_vllm.upstream.parsers import Replay
 from eaacd_vllm.upstream.patching import patch
 
 Json = dict[str, Any]
@@ -46,6 +48,14 @@ def _set(target: Any, fields: Json) -> None:
         setattr(target, name, value)
 
 
+def _count_hidden(usage: Any, outputs: Iterable[Any]) -> None:
+    """vLLM counts the tokens that it is given, and a bill is for those that were generated."""
+    hidden = sum(getattr(output, "hidden_tokens", 0) for output in outputs)
+    counts = usage if isinstance(usage, dict) else vars(usage) if usage else {}
+    for key in counts.keys() & {"completion_tokens", "total_tokens"}:
+        counts[key] += hidden
+
+
 def _edited(event: str, edit: Callable[[Json], Any]) -> str:
     """A server-sent event that vLLM has already serialised."""
     head, _, data = event.partition("data: ")
@@ -59,10 +69,11 @@ def write_completion(
     respond: Any, self: Any, results: list[RequestOutput], *args: Any, **kwargs: Any
 ) -> Any:
     response = respond(self, results, *args, **kwargs)
-    outputs = (output for result in results for output in result.outputs)
+    outputs = [output for result in results for output in result.outputs]
     for choice, output in zip(response.choices, outputs, strict=True):
         echo = max(0, len(choice.text) - len(output.text))
-        _set(choice, placed_fields(getattr(output, "fields", {}), choice.text, echo))
+        _set(choice, placed_fields(getattr(output, "fields", {}), echo))
+    _count_hidden(response.usage, outputs)
     return response
 
 
@@ -78,6 +89,8 @@ async def write_completion_stream(
             yield prompt, result
 
     def edit(chunk: Json) -> None:
+        own = [latest.get(choice["index"]) for choice in chunk.get("choices", ())]
+        _count_hidden(chunk.get("usage"), own or latest.values())
         for choice in chunk.get("choices", ()):
             if (output := latest.get(index := choice["index"])) is not None:
                 echo = max(0, len(choice["text"]) - len(output.text))  # in the first chunk
@@ -89,22 +102,31 @@ async def write_completion_stream(
         yield _edited(event, edit) if latest else event
 
 
-async def _watched_chat(results: Any, latest: Latest, first: int = 0) -> AsyncIterator[Any]:
-    """A parser could take `decline_text` for reasoning or a tool call, so it sees no text."""
-    async for result in results:
-        latest.update(_observed(result.outputs, first))
-        result.outputs = [
-            replace(o, text="") if o.finish_reason == DECLINED else o for o in result.outputs
-        ]
-        yield result
+class _Watched:
+    """The outputs that a chat route has taken, and stand-ins for its parsers."""
 
+    def __init__(self, is_streamed: bool) -> None:
+        self.latest: Latest = {}
+        # A stream parses an output, if at all, before it takes the next.
+        self._unparsed: deque[Any] = deque(maxlen=1 if is_streamed else None)
 
-def _complete_choice(choice: Any, message: Any, output: ObservedOutput) -> None:
-    _set(choice, plain_fields(output.fields))
-    if choice.finish_reason == DECLINED:
-        message.content = (message.content or "") + output.text  # after any echo
-        if message.tool_calls:  # a named tool is called even with no arguments
-            message.tool_calls = []
+    async def results(self, results: Any, first: int = 0) -> AsyncIterator[Any]:
+        async for result in results:
+            self.latest.update(observed := _observed(result.outputs, first))
+            self._unparsed += observed.values()
+            yield result
+
+    def replaying(self, make_parser: Any) -> Callable[..., Replay]:
+        def take() -> Any:
+            return self._unparsed.popleft() if self._unparsed else None
+
+        return lambda *args, **kwargs: Replay(make_parser(*args, **kwargs), take)
+
+    def route(self, route: Any) -> Any:
+        if route.parser_cls is not None:
+            route = copy.copy(route)
+            route._make_parser = self.replaying(route._make_parser)
+        return route
 
 
 def _echo_length(serving: Any, request: Any, conversation: Any) -> int:
@@ -120,29 +142,34 @@ def _annotations(due: Json) -> list[Json]:
 def _completed_chat(response: Any, latest: Latest, echo: int = 0) -> Any:
     for choice in getattr(response, "choices", ()):  # an error has none
         if (output := latest.get(choice.index)) is not None:
-            _complete_choice(choice, message := choice.message, output)
-            _set(message, due := Placer(echo).due(output.fields, message.content, is_last=True))
+            _set(choice, plain_fields(output.fields))
+            _set(choice.message, due := Placer(echo).due(output.fields, None, is_last=True))
             if annotations := _annotations(due):
-                message.annotations = [Annotation(**each) for each in annotations]
+                choice.message.annotations = [Annotation(**each) for each in annotations]
+    _count_hidden(getattr(response, "usage", None), latest.values())
     return response
 
 
 async def write_chat(
     respond: Any, self: Any, request: Any, results: Any, request_id: str, model: str,
-    conversation: Any, *args: Any, **kwargs: Any,
+    conversation: Any, *args: Any, parser: Any = None, **kwargs: Any,
 ) -> Any:  # fmt: skip
-    latest: Latest = {}
-    watched = _watched_chat(results, latest)
-    reply = await respond(self, request, watched, request_id, model, conversation, *args, **kwargs)
-    return _completed_chat(reply, latest, _echo_length(self, request, conversation))
+    watched = _Watched(is_streamed=False)
+    kwargs["parser"] = parser and watched.replaying(lambda: parser)()
+    arguments = request, watched.results(results), request_id, model, conversation, *args
+    reply = await respond(watched.route(self), *arguments, **kwargs)
+    return _completed_chat(reply, watched.latest, _echo_length(self, request, conversation))
 
 
 async def write_chat_batch(
     respond: Any, self: Any, request: Any, each: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    latest: Latest = {}
-    each = [_watched_chat(results, latest, prompt) for prompt, results in enumerate(each)]
-    return _completed_chat(await respond(self, request, each, *args, **kwargs), latest)
+    """The route takes a prompt's outputs, and parses them, before it takes the next one's."""
+    watched, (*rest, parser_class) = _Watched(is_streamed=False), args
+    each = [watched.results(results, prompt) for prompt, results in enumerate(each)]
+    parser_class = parser_class and watched.replaying(parser_class)
+    reply = await respond(self, request, each, *rest, parser_class, **kwargs)
+    return _completed_chat(reply, watched.latest)
 
 
 async def write_chat_stream(
@@ -152,18 +179,21 @@ async def write_chat_stream(
     """The `openai` client's stream helper keeps the fields of a choice's first chunk for good, and
     sums those of its deltas. So the first has them only if final, and only the last delta does.
     It merges the entries of a list by their `index`, so annotations get one too."""
-    latest: Latest = {}
+    watched = _Watched(is_streamed=True)
+    latest = watched.latest
     begun: set[int] = set()
     echo = _echo_length(self, request, conversation)
     placers: dict[int, Placer] = defaultdict(lambda: Placer(echo))
     annotated: dict[int, Iterator[int]] = defaultdict(count)
-    watched = _watched_chat(results, latest)
-    chunks = stream(self, request, watched, request_id, model, conversation, *args, **kwargs)
-    async for chunk in chunks:
+    arguments = request, watched.results(results), request_id, model, conversation, *args
+    async for chunk in stream(watched.route(self), *arguments, **kwargs):
+        if latest and getattr(chunk, "usage", None):
+            own = [latest.get(each.index) for each in chunk.choices if each.finish_reason]
+            _count_hidden(chunk.usage, own if chunk.choices else latest.values())
         for choice in getattr(chunk, "choices", ()):
             index, delta, is_last = choice.index, choice.delta, bool(choice.finish_reason)
             if (output := latest.get(index)) is not None:
-                _complete_choice(choice, delta, output)
+                _set(choice, plain_fields(output.fields))
                 if is_last:
                     _set(delta, plain_fields(output.fields))
                 elif index not in begun and not output.is_final:
@@ -225,8 +255,9 @@ def keep_last_turn(append: Any, self: Any, result: RequestOutput) -> None:
     """With built-in tools, each turn is observed alone, and the response has the last one's."""
     if isinstance(output := result.outputs[0], ObservedOutput):
         self.observed = output
-        if output.finish_reason == DECLINED:
-            self.response_parser = None
+        self.num_output_tokens += output.hidden_tokens
+        if output.parsed and self.response_parser and not isinstance(self.response_parser, Replay):
+            self.response_parser = Replay(self.response_parser, lambda: self.observed)
     append(self, result)
 
 
@@ -238,7 +269,7 @@ async def write_response(
     if isinstance(response, ResponsesResponse) and hasattr(context, "observed"):
         messages = (item for item in response.output if item.type == "message")
         parts = [part for item in messages for part in item.content if part.type == "output_text"]
-        fields = placed_fields(context.observed.fields, "".join(part.text for part in parts))
+        fields = placed_fields(context.observed.fields)
         _set(response, fields)
         if len(parts) == 1:
             cited = url_citations(fields)
@@ -253,12 +284,20 @@ async def write_response_stream(
     stream: Any, self: Any, request: Any, params: Any, results: Any, context: Any, *args: Any,
     **kwargs: Any,
 ) -> AsyncIterator[Any]:  # fmt: skip
-    parsers.resume_with(context.response_parser)
-    placer = Placer()
-    async for event in stream(self, request, params, results, context, *args, **kwargs):
-        if hasattr(context, "observed"):
-            fields, kind = context.observed.fields, event.type.removeprefix("response.")
-            text = event.delta if kind == "output_text.delta" else ""
-            is_last = kind in ("completed", "incomplete")
-            _set(event, plain_fields(fields) | placer.due(fields, text, is_last))
-        yield event
+    placer, numbers = Placer(), count()
+    try:
+        async for event in stream(self, request, params, results, context, *args, **kwargs):
+            if hasattr(context, "observed"):
+                fields, kind = context.observed.fields, event.type.removeprefix("response.")
+                text = event.delta if kind == "output_text.delta" else ""
+                is_last = kind in ("completed", "incomplete")
+                _set(event, plain_fields(fields) | placer.due(fields, text, is_last))
+            next(numbers)
+            yield event
+    except ValidationError as error:  # vLLM cannot build its own event for a failed request
+        if not isinstance(cause := error.__context__, GenerationError):
+            raise
+        code, number = str(cause.status_code.value), next(numbers)
+        yield ResponseErrorEvent(
+            type="error", code=code, message=str(cause), param=None, sequence_number=number
+        )

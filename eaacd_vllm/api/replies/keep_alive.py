@@ -1,11 +1,11 @@
-"""Sends comments down a stream whose text is held back, so that no proxy takes it for dead.
+"""Sends comments down a stream that has gone quiet, so that no proxy takes a held one for dead.
 
 vLLM's own keep-alives are off by default, and cover only two of its routes.
 """
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
-from contextvars import ContextVar
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -14,61 +14,39 @@ DEFAULT_SECONDS = 10
 _COMMENT = {"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True}
 
 
-class _Reply:
-    def __init__(self, send: Send, seconds: float) -> None:
-        self._send, self._seconds = send, seconds
-        self._is_open_stream = False
-        self._has_ended = False
-        self._ticking: asyncio.Task[None] | None = None
-
-    def start(self) -> None:
-        if self._ticking is None and not self._has_ended:  # a background response outlives it
-            self._ticking = asyncio.create_task(self._tick())
-
-    def end(self) -> None:
-        self._has_ended = True
-        if self._ticking is not None:
-            self._ticking.cancel()
-
-    async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            kind = Headers(raw=message["headers"]).get("content-type", "")
-            await self._send(message)
-            self._is_open_stream = kind.startswith("text/event-stream")
-        else:
-            self._is_open_stream &= message.get("more_body", False)
-            await self._send(message)
-
-    async def _tick(self) -> None:
-        with suppress(OSError):  # the client has gone, which the route sees for itself
-            while True:
-                await asyncio.sleep(self._seconds)
-                if self._is_open_stream:
-                    await self._send(dict(_COMMENT))
-
-
-_reply: ContextVar[_Reply | None] = ContextVar("eaacd_reply", default=None)
-
-
-def start() -> None:
-    """For the HTTP request that is being served, if there is one, until its reply ends."""
-    if reply := _reply.get():
-        reply.start()
-
-
 class KeepAlive:
-    """ASGI middleware."""
+    """ASGI middleware. It does nothing unless `may_hold()`."""
 
-    def __init__(self, app: ASGIApp, seconds: float) -> None:
-        self.app, self.seconds = app, seconds
+    def __init__(self, app: ASGIApp, seconds: float, may_hold: Callable[[], bool]) -> None:
+        self.app, self.seconds, self.may_hold = app, seconds, may_hold
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] != "http" or not self.may_hold():
             return await self.app(scope, receive, send)
-        reply = _Reply(send, self.seconds)
-        token = _reply.set(reply)
+        ticking: asyncio.Task[None] | None = None
+        is_quiet = True
+
+        async def tick() -> None:
+            nonlocal is_quiet
+            with suppress(OSError):  # the client has gone, which the route sees for itself
+                while True:
+                    await asyncio.sleep(self.seconds)
+                    if is_quiet:
+                        await send(dict(_COMMENT))
+                    is_quiet = True
+
+        async def watched_send(message: Message) -> None:
+            nonlocal ticking, is_quiet
+            if ticking and not message.get("more_body"):
+                ticking.cancel()
+            await send(message)
+            is_quiet = message["type"] == "http.response.start"
+            kind = Headers(raw=message.get("headers", [])).get("content-type", "")
+            if kind.startswith("text/event-stream"):
+                ticking = asyncio.create_task(tick())
+
         try:
-            await self.app(scope, receive, reply.send)
+            await self.app(scope, receive, watched_send)
         finally:
-            _reply.reset(token)
-            reply.end()
+            if ticking:
+                ticking.cancel()

@@ -3,36 +3,37 @@
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from vllm.config import VllmConfig
-from vllm.exceptions import VLLMValidationError
+from vllm.exceptions import RetryableRequestError, VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
-from eaacd_vllm.api.replies import parsers
 from eaacd_vllm.api.requests import passages
 from eaacd_vllm.api.requests.spelling import TokenBytes
+from eaacd_vllm.api.requests.state import ApiRequest
 from eaacd_vllm.declarations import PLAIN
-from eaacd_vllm.errors import UserError
-from eaacd_vllm.messages import Admitted, Span
+from eaacd_vllm.errors import Unavailable, UserError
+from eaacd_vllm.messages import Admitted
 from eaacd_vllm.methods import offered_methods
 from eaacd_vllm.models import checkpoint_name, model_shape, needs, setups
 from eaacd_vllm.models.observers import offered_observers
 from eaacd_vllm.observers.base import Asked, Observer
 from eaacd_vllm.options import MARKS, METHOD_NAMES, Options, ServerOptions
 
-EXPLAIN_KEY = "eaacd_trace"
-DOCUMENTS_KEY = "eaacd_documents"
 Xargs = Mapping[str, Any] | None
 
 
 @contextmanager
-def as_bad_request() -> Iterator[None]:
+def as_http_error() -> Iterator[None]:
     try:
         yield
     except UserError as error:
         raise VLLMValidationError(str(error)) from None
+    except Unavailable as error:
+        raise RetryableRequestError(str(error)) from None
 
 
 def refuse_our_methods(xargs: Xargs) -> None:
@@ -48,14 +49,11 @@ def scores_prompt(params: SamplingParams) -> bool:
     return params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
 
 
-class Documents(list[Mapping[str, str]]):
-    """A chat request's `documents`. No client can send this type, so none can use its key."""
-
-
 class Admission:
-    def __init__(self, server: ServerOptions, config: VllmConfig, tokenizer: Any = None) -> None:
+    def __init__(self, server: ServerOptions, config: VllmConfig) -> None:
         """Raises `UserError` if the server's options do not suit this model."""
-        self.server, self.model_config, self.tokenizer = server, config.model_config, tokenizer
+        self.server, self.model_config = server, config.model_config
+        self.tokenizer: Any = None  # set once the engine has one
         self.model = checkpoint_name(config.model_config)
         self.shape = model_shape(config.model_config)
         self._stops_reencode = setups.stops_reencode(config)
@@ -68,31 +66,24 @@ class Admission:
         if readers and self.model_config.skip_tokenizer_init:
             raise UserError(f"{readers[0]} reads an answer's text; remove --skip-tokenizer-init.")
         self._check(Asked(server.for_request(None), prompt=()))
-        # Only the explain route knows one of these; from anyone else its key is a misspelling.
-        self.explain_tickets: set[str] = set()
         self._reencoded: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # tokens, by sender
         self._salt = secrets.token_hex(8)
 
     def admit(
         self,
+        request: ApiRequest,
+        xargs: Mapping[str, Any],
         params: SamplingParams,
         prompt: Sequence[int],
-        sender: Any = None,
+        adapter: Any = None,
         has_media: bool = False,
-    ) -> Admitted:
-        """The prompts of one `sender` share `max_reencode_tokens`; None stands alone."""
-        xargs = dict(params.extra_args or {})
-        ticket = xargs.get(EXPLAIN_KEY)
-        if explained := isinstance(ticket, str) and ticket in self.explain_tickets:
-            del xargs[EXPLAIN_KEY]
-        has_documents = isinstance(xargs.get(DOCUMENTS_KEY), Documents)
-        documents = xargs.pop(DOCUMENTS_KEY) if has_documents else ()
-        admitted = self._with_passages(xargs, documents, prompt, explained)
-        parser = parsers.current()
-        for_tools = parser is not None and parser.grammar_is_for_tools
-        admitted.structured = params.structured_outputs is not None and not for_tools
-        self._check(self.as_asked(admitted, params, prompt))
-        options = admitted.options
+        sender: Any = None,
+    ) -> None:
+        """Fills in `request`. `adapter` is vLLM's `LoRARequest`. The prompts of one `sender` share
+        `max_reencode_tokens`; None stands alone."""
+        asked = self._asked(request, xargs, params, prompt, adapter)
+        self._check(asked)
+        options = asked.options
         shadow = options.declaration.shadow_of(options)
         if has_media and shadow != "none" and scores_prompt(params):
             raise UserError(
@@ -101,49 +92,25 @@ class Admission:
             )
         if shadow == "reencode":
             self._check_reencode(options, params, len(prompt), sender)
-        return admitted
+        self._fill(request, asked, self._wanting(options, asked.explained))
 
-    def admit_read_back(
+    def admit_written(
         self,
-        observer: str,
+        request: ApiRequest,
+        observer: Observer,
         xargs: Mapping[str, Any],
-        documents: Sequence[Mapping[str, str]],
         prompt: Sequence[int],
-        message: Span,
-        adapter: Any,
-    ) -> tuple[Admitted, Asked]:
-        """Only `observer` reads the `message`, whose hidden states no method would change."""
+        adapter: Any = None,
+    ) -> None:
+        """The same for a message that is already written, which only `observer` reads. `prompt`
+        comes before it, and is empty if the chat was not rendered."""
         self.server.for_request(xargs)
-        others = dict.fromkeys({*self.server.switches} - {observer}, "off")
+        others = dict.fromkeys({*self.server.switches} - {observer.name}, "off")
         plain = {**xargs, **others, "decoding": PLAIN, "plausibility": 0}
-        admitted = self._with_passages(plain, documents, prompt[: message[0]], explained=False)
-        admitted.observers, admitted.read_back = [observer], message
-        asked = self.as_asked(admitted, SamplingParams(), prompt[: message[0]], adapter)
-        self.observers[observer].check(asked)
-        return admitted, asked
-
-    def as_asked(
-        self, admitted: Admitted, params: SamplingParams, prompt: Sequence[int], adapter: Any = None
-    ) -> Asked:
-        """`adapter` is vLLM's `LoRARequest`."""
-
-        def prompt_text() -> str:
-            return b"".join(TokenBytes(self.tokenizer).pieces(prompt)).decode(errors="replace")
-
-        return Asked(
-            admitted.options,
-            prompt,
-            params.temperature,
-            truncates=params.top_k > 0 or params.top_p < 1 or params.min_p > 0,
-            only_scores=scores_prompt(params) and params.max_tokens == 1,  # or echo's max_tokens=0
-            explained=admitted.explained,
-            marked=admitted.marked,
-            passages=admitted.passages,
-            structured=admitted.structured,
-            read_back=len(range(*admitted.read_back or (0, 0))),
-            prompt_text=prompt_text,
-            adapter=adapter and adapter.lora_name,
-        )
+        asked = self._asked(request, plain, SamplingParams(), prompt, adapter)
+        asked = replace(asked, is_written=True, read_back=len(range(*request.read_back or (0, 0))))
+        observer.check(asked)
+        self._fill(request, asked, [observer])
 
     def check_beam_search(self, xargs: Xargs) -> None:
         options = self.server.for_request(xargs)
@@ -162,60 +129,82 @@ class Admission:
     def _wanting(self, options: Options, explained: bool) -> list[Observer]:
         return [each for each in self.observers.values() if each.wants(options, explained)]
 
-    def _with_passages(
+    def _asked(
         self,
+        request: ApiRequest,
         xargs: Mapping[str, Any],
-        documents: Sequence[Mapping[str, str]],
+        params: SamplingParams,
         prompt: Sequence[int],
-        explained: bool,
-    ) -> Admitted:
-        """What needs a passage and has none is refused, or left out if it is only a default."""
-        options = self.server.for_request(xargs)
-        found = self._find_passages(options, "passage_tag" in xargs, documents, prompt, explained)
-        wanting = self._wanting(options, explained)
-        fallbacks = {each.name: "off" for each in wanting if each.needs_passage}
-        lacks_passage = bool(fallbacks) and not found.marked
-        fallbacks |= {"decoding": PLAIN} if options.declaration.passage else {}
-        if fallbacks and not found.marked:
-            for key in sorted(fallbacks.keys() & xargs.keys()):
+        adapter: Any,
+    ) -> Asked:
+        options, documents = (
+            self.server.for_request(xargs),
+            getattr(request.body, "documents", None),
+        )
+        found = self._find_passages(request, options, documents or (), prompt)
+        if options.declaration.passage and not found.marked:
+            if "decoding" in xargs:
                 tag = options.passage_tag
-                cause = f"the prompt has no <{tag}>" if tag else f"set one of {', '.join(MARKS)}"
+                cause = f"the prompt has no <{tag}>...</{tag}>"
+                cause = cause if tag else f"set one of {', '.join(MARKS)}"
                 if documents:
                     cause = f"the chat template prints none of the documents, and {cause}"
                 raise UserError(
-                    f"{key}={xargs[key]} needs a passage, and nothing is marked: {cause}."
+                    f"decoding={options.decoding} needs a passage, and nothing is marked: {cause}."
                 )
-            options = self.server.for_request({**xargs, **fallbacks})
-            wanting = self._wanting(options, explained)
-        overrides = dict.fromkeys(MARKS) | dict(options.declaration.traced if explained else {})
-        return Admitted(
-            options=options.model_copy(update=overrides),
-            observers=[observer.name for observer in wanting],
-            explained=explained,
+            options = self.server.for_request({**xargs, "decoding": PLAIN})  # it was only a default
+
+        def prompt_text(tokens: Sequence[int] = prompt) -> str:
+            return b"".join(TokenBytes(self.tokenizer).pieces(tokens)).decode(errors="replace")
+
+        # Where tools are on offer, vLLM puts their grammar in the same field.
+        offers_tools = request.parser is not None and request.parser.offers_tools
+        return Asked(
+            options,
+            prompt,
+            params.temperature,
+            truncates=params.top_k > 0 or params.top_p < 1 or params.min_p > 0,
+            only_scores=scores_prompt(params) and params.max_tokens == 1,  # or echo's max_tokens=0
+            explained=request.explained,
+            messages=request.messages,
+            documents=documents or (),
             marked=found.marked,
-            passages=found.passages if any(o.reads_passages for o in wanting) else [],
-            lacks_passage=lacks_passage,
+            passages=found.passages,
+            structured=params.structured_outputs is not None and not offers_tools,
+            parses_reasoning=request.parser is not None and request.parser.finds_reasoning,
+            prompt_text=prompt_text,
+            adapter=adapter and adapter.lora_name,
+        )
+
+    def _fill(self, request: ApiRequest, asked: Asked, observers: Sequence[Observer]) -> None:
+        traced = asked.options.declaration.traced if asked.explained else {}
+        request.asked, request.observers, request.tokenizer = asked, observers, self.tokenizer
+        request.admitted = Admitted(
+            options=asked.options.model_copy(update=dict.fromkeys(MARKS) | dict(traced)),
+            observers=[observer.name for observer in observers],
+            marked=[*asked.marked],
+            read_back=request.read_back,
         )
 
     def _find_passages(
         self,
+        request: ApiRequest,
         options: Options,
-        own_tag: bool,
         documents: Sequence[Mapping[str, str]],
         prompt: Sequence[int],
-        explained: bool,
     ) -> passages.Found:
-        wanting, found = self._wanting(options, explained), passages.Found([], [])
-        needed = options.declaration.passage or any(each.needs_passage for each in wanting)
-        if not (needed or any(each.reads_passages for each in wanting)):
+        readers = [o for o in self._wanting(options, request.explained) if o.reads_passages]
+        found = passages.Found([], [])
+        if not (prompt and (options.declaration.passage or readers)):
             return found
         text, tag, spans = (getattr(options, key) for key in MARKS)
         try:
-            found = passages.find(prompt, self.tokenizer, text, tag, spans, must_close=own_tag)
+            found = passages.find(prompt, self.tokenizer, text, tag, spans, request.lost)
             if documents and not found.marked:
                 found = passages.find_documents(prompt, self.tokenizer, documents)
         except UserError:
-            if needed or not explained:  # a trace only shows them, and does without
+            # A trace only shows them, and does without.
+            if options.declaration.passage or any(o.name in self.server.switches for o in readers):
                 raise
         return found
 

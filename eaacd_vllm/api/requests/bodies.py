@@ -8,7 +8,7 @@ from fastapi import Depends, FastAPI, Request
 from fastapi.dependencies.utils import get_parameterless_sub_dependant
 from fastapi.routing import APIRoute
 
-from eaacd_vllm.api.requests.admission import as_bad_request, refuse_our_methods
+from eaacd_vllm.api.requests.admission import as_http_error, refuse_our_methods
 from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.options import our_keys, parse_options
@@ -33,7 +33,7 @@ def check_bodies(app: FastAPI, decodes: bool) -> None:
         except (RuntimeError, ValueError):
             return  # a form, or a body that vLLM will refuse itself
         if isinstance(body, dict):
-            with as_bad_request():
+            with as_http_error():
                 _check(body, request.scope["route"].path, decodes)
 
     for route in app.routes:

@@ -1,73 +1,60 @@
-"""Patches that validate each request before it reaches the engine, on a server or offline."""
+"""Our hooks on vLLM's engine, on a server or offline: each request is admitted on its way in, and
+read on its way out."""
 
-from collections.abc import Sequence
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from inspect import isasyncgen
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from vllm.config import VllmConfig
-from vllm.logprobs import create_prompt_logprobs
-from vllm.sampling_params import BeamSearchParams, SamplingParams
-from vllm.v1.engine.input_processor import InputProcessor
-from vllm.v1.engine.logprobs import LogprobsProcessor
+from vllm.platforms import current_platform
+from vllm.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 
-from eaacd_vllm.api.replies import answers
+from eaacd_vllm.api.replies.collecting import Collector, NotingSteps, collect_offline
 from eaacd_vllm.api.replies.counting import count_steps
-from eaacd_vllm.api.requests.admission import (
-    DOCUMENTS_KEY,
-    Admission,
-    as_bad_request,
-    refuse_our_methods,
-)
-from eaacd_vllm.api.requests.passages import Truncated
+from eaacd_vllm.api.requests import cached_context
+from eaacd_vllm.api.requests.admission import Admission, as_http_error, refuse_our_methods
+from eaacd_vllm.api.requests.state import ApiRequest
 from eaacd_vllm.declarations import PLAIN
-from eaacd_vllm.messages import Admitted, server_options
+from eaacd_vllm.errors import UserError
+from eaacd_vllm.messages import server_options
 from eaacd_vllm.observers import metrics
 from eaacd_vllm.upstream.patching import check, patch
 
 BEAM_XARGS = "eaacd_xargs"  # an attribute of `BeamSearchParams`, which has none for them
-ADMITTED = "eaacd_admitted"  # a key of a rendered prompt that a route has already had admitted
-_ADMISSION = "_eaacd_admission"
+
+# vLLM takes a request apart as it adds it. Its number, in `extra_args`, leads back to the whole.
+_NUMBER = "eaacd_request_number"
+_numbers = itertools.count()
+_being_added: dict[int, ApiRequest] = {}
+
+_admissions: WeakKeyDictionary[Any, Admission] = WeakKeyDictionary()  # by `InputProcessor`
+_running_offline: WeakKeyDictionary[Any, dict[str, ApiRequest]] = WeakKeyDictionary()  # by engine
 
 
-def patch_requests() -> None:
-    check("leave_cached_context_unscored", "ask_about_truncation")
-    patch(set_up_answers)
-    patch(note_truncation)
+def patch_engine(decodes: bool) -> None:
+    """`decodes` is false without `--decoding`."""
     patch(admit_request)
-    patch(keep_beam_search_plain)
-    patch(expect_cached_context)
+    if decodes:
+        check("read_observers_numbers", "wake_collector")
+        for hook in (set_up_engine, add_request, add_offline_request, read_offline_outputs):
+            patch(hook)
+        patch(note_steps)
+        patch(keep_beam_search_plain)
+        cached_context.patch_scoring()
 
 
-def admission_of(processor: InputProcessor) -> Admission | None:
-    """One per engine; None without `--decoding`."""
-    if not hasattr(processor, _ADMISSION):
-        setattr(processor, _ADMISSION, new_admission(processor.vllm_config, processor.tokenizer))
-    return getattr(processor, _ADMISSION)
+def admission_of(engine: Any) -> Admission | None:
+    """None without `--decoding`."""
+    return _admissions.get(engine.input_processor)
 
 
-def new_admission(config: VllmConfig, tokenizer: Any = None) -> Admission | None:
+def new_admission(config: VllmConfig) -> Admission | None:
     server = server_options(config.additional_config)
-    return None if server is None else Admission(server, config, tokenizer)
-
-
-def admit(
-    processor: InputProcessor,
-    params: Any,
-    prompt: Sequence[int],
-    sender: Any = None,
-    has_media: bool = False,
-) -> Admitted | None:
-    """None if the request is not ours to decode."""
-    admission = admission_of(processor)
-    beam = isinstance(params, BeamSearchParams)
-    xargs = getattr(params, BEAM_XARGS if beam else "extra_args", None)
-    with as_bad_request():
-        if admission is None:
-            refuse_our_methods(xargs)
-        elif beam:
-            admission.check_beam_search(xargs)
-        elif isinstance(params, SamplingParams):
-            return admission.admit(params, prompt, sender, has_media)
-    return None
+    return None if server is None else Admission(server, config)
 
 
 def stock_options(switches: Sequence[str]) -> dict[str, str]:
@@ -75,60 +62,111 @@ def stock_options(switches: Sequence[str]) -> dict[str, str]:
     return {"decoding": PLAIN} | dict.fromkeys(switches, "off")
 
 
-def set_up_answers(init: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-    init(self, *args, **kwargs)
-    if admission := admission_of(self.input_processor):
-        answers.read_with(self.output_processor, admission)
-        name = self.model_config.served_model_name
-        count_steps(self.output_processor, name, admission.server.methods)
+def set_up_engine(init: Any, self: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+    """Observers start first, so that one which cannot does so before the weights load."""
+    if (admission := new_admission(vllm_config)) is None:
+        return init(self, vllm_config, *args, **kwargs)
+    for observer in admission.observers.values():
+        observer.start("cuda" if current_platform.is_cuda() else "cpu")
+    init(self, vllm_config, *args, **kwargs)
+    admission.tokenizer = self.input_processor.tokenizer
+    _admissions[self.input_processor] = admission
+    count_steps(
+        self.output_processor, self.model_config.served_model_name, admission.server.methods
+    )
 
 
-def note_truncation(apply: Any, self: Any, tokenizer: Any, prompt: Any) -> Any:
-    """A tokenizer may have cut the text already, so a prompt at the limit counts as cut."""
-    prompt = apply(self, tokenizer, prompt)
-    if tokens := prompt.get("prompt_token_ids"):
-        kept = self._truncation_slice(tokenizer, len(tokens) + 1)
-        if kept is not None:
-            prompt["prompt_token_ids"] = Truncated(tokens, lost_start=kept.start < 0)
-    return prompt
+@contextmanager
+def _adding(engine: Any, prompt: Any, params: Any) -> Iterator[tuple[ApiRequest, Any]]:
+    request, number = ApiRequest.taken_from(prompt), next(_numbers)
+    # A prompt that streams in is many requests, which `admit_request` takes one by one.
+    if admission_of(engine) and isinstance(params, SamplingParams) and not isasyncgen(prompt):
+        params = copy.copy(params)
+        params.extra_args = {**(params.extra_args or {}), _NUMBER: number}
+    _being_added[number] = request
+    try:
+        yield request, params
+    finally:
+        del _being_added[number]
+
+
+async def add_request(
+    add: Any, self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
+) -> Any:
+    with _adding(self, prompt, params) as (request, params):
+        request.streams = params.output_kind == RequestOutputKind.DELTA
+        request.may_get_deltas = True
+        queue = await add(self, request_id, prompt, params, *args, **kwargs)
+    is_read = request.observers and not request.read_back  # whose route needs only its numbers
+    return Collector(queue, request, self) if is_read else queue
+
+
+def add_offline_request(
+    add: Any, self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
+) -> Any:
+    with _adding(self, prompt, params) as (request, params):
+        added = add(self, request_id, prompt, params, *args, **kwargs)
+    if request.observers:
+        _running_offline.setdefault(self, {})[request_id] = request
+    return added
+
+
+def read_offline_outputs(step: Any, self: Any) -> list[Any]:
+    running = _running_offline.get(self, {})
+    return [
+        collect_offline(request, out) if (request := running.pop(out.request_id, None)) else out
+        for out in step(self)
+    ]
 
 
 def admit_request(
-    process: Any, self: InputProcessor, request_id: str, prompt: Any, *args: Any, **kwargs: Any
+    process: Any, self: Any, request_id: str, prompt: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    admitted = prompt.pop(ADMITTED, None) if isinstance(prompt, dict) else None
-    request = process(self, request_id, prompt, *args, **kwargs)
-    params, tokens = request.sampling_params, request.prompt_token_ids or ()
-    if isinstance(tokens, Truncated):
-        request.prompt_token_ids = list(tokens)
-    if not isinstance(admitted, Admitted):
-        admitted = admit(self, params, tokens, has_media=bool(request.mm_features))
-    if admitted is None or (admission := admission_of(self)) is None:
-        return request
+    """A route has admitted its requests already, since a stream's status line cannot wait."""
+    engine_request = process(self, request_id, prompt, *args, **kwargs)
+    if (params := engine_request.sampling_params) is None:
+        return engine_request
+    xargs = dict(params.extra_args or {})
+    added = _being_added.get(xargs.pop(_NUMBER, None))
+    request, tokens = added or ApiRequest(), engine_request.prompt_token_ids or ()
+    with as_http_error():
+        if (admission := _admissions.get(self)) is None:
+            refuse_our_methods(xargs)
+            return engine_request
+        if request.admitted is None:
+            adapter, has_media = engine_request.lora_request, bool(engine_request.mm_features)
+            admission.admit(request, xargs, params, tokens, adapter, has_media)
+        if request.observers and not added:
+            name = request.observers[0].name
+            raise UserError(f"{name} needs a whole prompt, given to generate(); set {name}=off.")
 
-    options = admitted.options
-    scores_every_row = params.prompt_logprob_token_ids is None and not params.prompt_logprob_start
-    if params.prompt_logprobs is not None and options.score_from and scores_every_row:
-        # To the scheduler, this is how far the prefix cache may be read.
-        params.prompt_logprob_start = max(0, min(options.score_from, len(tokens) - 1) - 1)
-        params.skip_reading_prefix_cache = False
-        admitted.reads_cached_context = True
-    params.extra_args = {k: v for k, v in (params.extra_args or {}).items() if k != DOCUMENTS_KEY}
-    admitted.attach(params)
-    if admitted.read_back:
-        # Only these make the scheduler stop reading the prefix cache where the message starts.
-        params.prompt_logprobs, params.skip_reading_prefix_cache = 0, False
-        params.prompt_logprob_start = admitted.read_back[0]
-        return request
-    request.cache_salt = admission.cache_salt(options, request.cache_salt)
-    name = self.model_config.served_model_name
-    metrics.counter("requests", name, options.decoding).inc()
-    if admitted.lacks_passage:
-        metrics.counter("unjudged_requests", name, options.decoding).inc()
-    meant = (params.extra_args or {}).get("decoding", admission.server.defaults.decoding)
-    if meant != options.decoding:
-        metrics.counter("requests_without_passage", name, meant).inc()
-    return request
+    assert request.admitted is not None
+    request.engine_request, options = engine_request, request.admitted.options
+    cached_context.limit_cache_hit(request, params, len(tokens))
+    request.admitted.attach(params)
+    if request.observers:
+        in_deltas = request.streams or (request.may_get_deltas and request.reads_text)
+        params.output_kind = RequestOutputKind.DELTA if in_deltas else RequestOutputKind.FINAL_ONLY
+    if not request.read_back:
+        engine_request.cache_salt = admission.cache_salt(options, engine_request.cache_salt)
+        name = self.model_config.served_model_name
+        metrics.counter("requests", name, options.decoding).inc()
+        if (meant := xargs.get("decoding", admission.server.defaults.decoding)) != options.decoding:
+            metrics.counter("requests_without_passage", name, meant).inc()
+    return engine_request
+
+
+def note_steps(add: Any, self: Any, engine_request: Any, *args: Any, **kwargs: Any) -> None:
+    """Called for each choice of a request, before the engine hears of any."""
+    add(self, engine_request, *args, **kwargs)
+    xargs = getattr(engine_request.sampling_params, "extra_args", None) or {}
+    if (request := _being_added.get(xargs.get(_NUMBER, -1))) and request.observers:
+        state = self.request_states[engine_request.request_id]
+        request.engine_ids[state.request_index] = state.request_id
+        stock = state.logprobs_processor
+        state.logprobs_processor = NotingSteps(stock, request, state.request_index)
+        if state.queue is not None:
+            state.queue.aggregate = state.output_kind == RequestOutputKind.DELTA
 
 
 def keep_beam_search_plain(
@@ -136,30 +174,7 @@ def keep_beam_search_plain(
 ) -> None:
     """Beam search sends one request per step, which would get the server's default method."""
     if (admission := new_admission(config)) is not None:
-        with as_bad_request():
+        with as_http_error():
             admission.check_beam_search(getattr(self, BEAM_XARGS, None))
         step.extra_args = stock_options(admission.server.switches)
     configure(self, step, config)
-
-
-def expect_cached_context(from_new_request: Any, tokenizer: Any, request: Any) -> Any:
-    admitted = Admitted.of(request.sampling_params)
-    if admitted is None or not admitted.reads_cached_context:
-        return from_new_request(tokenizer, request)
-    processor = from_new_request.__func__(_CachedContextLogprobs, tokenizer, request)
-    processor.prompt_len = len(request.prompt_token_ids)
-    processor.flat = request.sampling_params.flat_logprobs
-    return processor
-
-
-class _CachedContextLogprobs(LogprobsProcessor):
-    """Leaves null only what the prefix cache supplied: the rows that the worker did not send."""
-
-    prompt_len: int
-    flat: bool
-
-    def _update_prompt_logprobs(self, tensors: Any) -> None:
-        self.prompt_logprobs = create_prompt_logprobs(self.flat)
-        for _ in range(self.prompt_len - 1 - len(tensors.logprobs)):
-            self.prompt_logprobs.append(None)
-        super()._update_prompt_logprobs(tensors)

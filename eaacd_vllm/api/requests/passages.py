@@ -4,8 +4,6 @@ The search runs over the bytes that the tokens stand for, so a character may spa
 and the tokens need not be the ones that the tokenizer would choose for their text.
 """
 
-import html
-import re
 import reprlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,26 +16,15 @@ from ahocorasick_rs import BytesAhoCorasick, Implementation
 from eaacd_vllm.api.requests.spelling import Reading, TokenBytes, readings
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.messages import Passage, Span
+from eaacd_vllm.observers.grounding.sources import document_text
+from eaacd_vllm.observers.grounding.tags import find_tags, names_in
 
 # Together these keep the search linear in the prompt, whatever a request lists.
 MAX_PASSAGES = 1024
 MAX_COPIES = 8  # the passages' total length, over the prompt's
 MAX_NESTED = 8  # passages that can end at one place
-MAX_ATTRIBUTES = 4096  # bytes, in one tag
 
-# Some JSON writers escape <, > and /.
-_TAG = rb"(?:<|\\u003[cC])(\\?/)?%b((?:\s|\\[nt])(?:(?!\\u003[cCeE])[^<>]){0,%d})?(?:>|\\u003[eE])"
-_ATTRIBUTE = re.compile(r"""([\w:.-]++)\s*+=\s*+(?:"([^"]*)"|'([^']*)'|([^\s"']+))|[\w:.-]++""")
-_DOCUMENT_TEXT = ("text", "content", "contents")
 _CUT = "truncate_prompt_tokens may have cut this prompt, so"
-
-
-class Truncated(list[int]):
-    """The tokens of a prompt that is at its `truncate_prompt_tokens`."""
-
-    def __init__(self, tokens: Iterable[int] = (), lost_start: bool = True) -> None:
-        super().__init__(tokens)
-        self.lost_start = lost_start  # or else its end
 
 
 class Found(NamedTuple):
@@ -51,11 +38,11 @@ def find(
     passage: str | Sequence[str] | None = None,
     tag: str | None = None,
     spans: Sequence[int] | None = None,
-    must_close: bool = True,
+    lost: str | None = None,
 ) -> Found:
-    """By the one way that is given. Unless `must_close`, a tag that is left open is just text."""
+    """By the one way that is given. `lost` is the end at which the prompt may have been cut."""
     if spans is not None:
-        return _given_tokens(spans, tokens, tokenizer)
+        return _given_tokens(spans, tokens, tokenizer, lost)
     if passage is None and tag is None:
         return Found([], [])
     if tokenizer is None:
@@ -66,7 +53,7 @@ def find(
     spelling = TokenBytes(tokenizer)
     text, in_tokens = _spelled(tokens, spelling)
     if passage is None:
-        tagged = _tagged(str(tag), text, spelling, must_close, isinstance(tokens, Truncated))
+        tagged = _tagged(str(tag), text, spelling, is_cut=lost is not None)
         passages = [
             Passage(index=index, text=_text(text[slice(*span)]), tokens=in_tokens(span), **named)
             for index, (span, named) in enumerate(tagged)
@@ -88,7 +75,7 @@ def find_documents(
     """Those of a chat request's `documents` that its template has printed."""
     spelling = TokenBytes(tokenizer)
     text, in_tokens = _spelled(tokens, spelling)
-    given = [next(filter(None, map(each.get, _DOCUMENT_TEXT)), "") for each in documents]
+    given = [*map(document_text, documents)]
     covered, firsts = _occurrences([*filter(None, given)], text, spelling, must_occur=False)
     passages = [
         Passage(
@@ -120,8 +107,10 @@ def _text(spelled: bytes) -> str:
     return spelled.decode(errors="replace")
 
 
-def _given_tokens(flat: Sequence[int], tokens: Sequence[int], tokenizer: Any) -> Found:
-    if isinstance(tokens, Truncated) and tokens.lost_start:
+def _given_tokens(
+    flat: Sequence[int], tokens: Sequence[int], tokenizer: Any, lost: str | None
+) -> Found:
+    if lost == "start":
         raise UserError(f"{_CUT} passage_tokens could mark other tokens; shorten it yourself.")
     if len(flat) % 2:
         raise UserError(f"passage_tokens needs pairs of start and end, not {len(flat)} numbers.")
@@ -147,34 +136,19 @@ def _given_tokens(flat: Sequence[int], tokens: Sequence[int], tokenizer: Any) ->
 
 
 def _tagged(
-    tag: str, text: bytes, spelling: TokenBytes, must_close: bool, is_cut: bool
+    tag: str, text: bytes, spelling: TokenBytes, is_cut: bool
 ) -> list[tuple[Span, dict[str, str]]]:
     """What stands inside the outermost pairs of tags, and their attributes."""
-    opened: list[re.Match[bytes]] = []
-    pairs: list[tuple[re.Match[bytes], int]] = []  # the opening tag, and where the other starts
-    for found in re.finditer(_TAG % (re.escape(spelling.normalised(tag)), MAX_ATTRIBUTES), text):
-        if not found[1]:
-            opened += [] if (found[2] or b"").endswith(b"/") else [found]
-        elif opened:
-            opening = opened.pop()
-            while pairs and pairs[-1][0].start() > opening.start():
-                pairs.pop()
-            pairs.append((opening, found.start()))
-        elif is_cut:
-            raise UserError(f"{_CUT} that a </{tag}> lacks its <{tag}>; shorten it yourself.")
-    if opened and is_cut:
-        raise UserError(f"{_CUT} that a <{tag}> lacks its </{tag}>; shorten it yourself.")
-    if opened and must_close:
-        near = text[opened[0].end() :][:40].decode(errors="ignore")
-        raise UserError(f"passage_tag: the <{tag}> before {near!r} is not closed by </{tag}>.")
-    return [((tag.end(), end), _attributes(tag[2])) for tag, end in pairs if tag.end() < end]
-
-
-def _attributes(written: bytes | None) -> dict[str, str]:
-    *_, unescaped = readings(written or b"")
-    found = _ATTRIBUTE.findall(_text(unescaped.text))
-    values = {name.lower(): html.unescape("".join(value)) for name, *value in found}
-    return {name: values[name] for name in ("id", "title", "url") if name in values}
+    # In Latin-1 a character is a byte, so the offsets hold.
+    tags = find_tags(text.decode("latin-1"), spelling.normalised(tag).decode("latin-1"))
+    if is_cut and (tags.has_unopened or tags.has_unclosed):
+        has, lacks = (f"</{tag}>", f"<{tag}>")[:: 1 if tags.has_unopened else -1]
+        raise UserError(f"{_CUT} that a {has} lacks its {lacks}; shorten it yourself.")
+    return [
+        (inner, names_in(_text(attributes.encode("latin-1"))))
+        for _, inner, attributes in tags.pairs
+        if inner[0] < inner[1]
+    ]
 
 
 def _occurrences(

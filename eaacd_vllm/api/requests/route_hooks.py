@@ -1,24 +1,20 @@
-"""Patches of vLLM's routes, which refuse a bad request while it can still get a status of 400."""
+"""Our hooks on vLLM's routes, which refuse a bad request while it can still get a status of 400."""
 
 import asyncio
 from typing import Any
 
 from vllm.sampling_params import BeamSearchParams, SamplingParams
 
-from eaacd_vllm.api.replies import formats, parsers
-from eaacd_vllm.api.requests.admission import DOCUMENTS_KEY, Documents, as_bad_request
+from eaacd_vllm.api.replies import formats
+from eaacd_vllm.api.requests.admission import as_http_error, refuse_our_methods
 from eaacd_vllm.api.requests.bodies import check_bodies, refuse_dropped_options
-from eaacd_vllm.api.requests.engine_hooks import (
-    ADMITTED,
-    BEAM_XARGS,
-    admission_of,
-    admit,
-    stock_options,
-)
+from eaacd_vllm.api.requests.engine_hooks import BEAM_XARGS, admission_of, stock_options
+from eaacd_vllm.api.requests.state import ApiRequest
 from eaacd_vllm.api.routes.attach import attach_routes
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.messages import Admitted
 from eaacd_vllm.observers import observer_declarations
+from eaacd_vllm.upstream import serving
+from eaacd_vllm.upstream.parsers import RouteParser
 from eaacd_vllm.upstream.patching import patch
 
 
@@ -29,50 +25,50 @@ def patch_routes(decodes: bool) -> None:
     patch(keep_beam_search_options)
     patch(attach_our_routes)
     if decodes:
+        serving.check_names()
         patch(refuse_stray_options)
         patch(score_labels_plainly)
-        patch(parsers.lend_parser)
-        patch(pass_documents_on)
         formats.patch_replies()
 
 
-def _admit_early(serving: Any, prompt: Any, params: Any, sender: Any) -> Admitted | None:
+def _admit_early(route: Any, prompt: Any, params: Any, adapter: Any, sender: Any) -> ApiRequest:
     """A stream's status line is sent before the engine's own admission runs."""
-    if not isinstance(params, SamplingParams | BeamSearchParams):
-        return None
-    if isinstance(prompt, dict) and ADMITTED in prompt:
-        return prompt[ADMITTED]
-    processor = serving.engine_client.input_processor
-    ours = admission_of(processor)
-    tokens = serving._extract_prompt_components(prompt).token_ids if ours else None
-    has_media = isinstance(prompt, dict) and bool(prompt.get("mm_placeholders"))
-    admitted = admit(processor, params, tokens or (), sender, has_media)
-    if admitted and isinstance(prompt, dict):
-        prompt[ADMITTED] = admitted  # so that its passages are searched for once
-    return admitted
+    request, admission = ApiRequest.on(prompt), admission_of(route.engine_client)
+    xargs = getattr(params, BEAM_XARGS, None) or getattr(params, "extra_args", None) or {}
+    with as_http_error():
+        if admission is None:
+            refuse_our_methods(xargs)
+        elif isinstance(params, BeamSearchParams):
+            admission.check_beam_search(xargs)
+        elif isinstance(params, SamplingParams) and request.admitted is None:
+            tokens = route._extract_prompt_components(prompt).token_ids or ()
+            has_media = isinstance(prompt, dict) and bool(prompt.get("mm_placeholders"))
+            request.parser = RouteParser.of(route, request.body)
+            admission.admit(request, xargs, params, tokens, adapter, has_media, sender)
+    return request
 
 
 def admit_before_streaming(
     log: Any, self: Any, request_id: str, inputs: Any, params: Any, lora_request: Any
 ) -> None:
     """One task logs all of a request's prompts, before any of them runs."""
-    if hasattr(self, "engine_client"):
-        _admit_early(self, inputs, params, asyncio.current_task())
+    if hasattr(self, "engine_client") and isinstance(params, SamplingParams | BeamSearchParams):
+        _admit_early(self, inputs, params, lora_request, asyncio.current_task())
     log(self, request_id, inputs, params, lora_request)
 
 
 def admit_response_before_streaming(generate: Any, self: Any, **kwargs: Any) -> Any:
     """This route logs its prompt only once the stream has begun."""
-    params = kwargs["sampling_params"]
-    admitted = _admit_early(self, kwargs["engine_input"], params, None)
-    admission = admission_of(self.engine_client.input_processor)
-    if self.use_harmony and admitted and admission:
-        # Its reply is built from tokens, and a declined one has none.
-        for name in admitted.observers:
-            if admission.observers[name].may_hold(admission.as_asked(admitted, params, ())):
-                mode = getattr(admitted.options, name)
-                with as_bad_request():
-                    raise UserError(f"For this model, {name}={mode} needs /v1/chat/completions.")
+    prompt, params = kwargs["engine_input"], kwargs["sampling_params"]
+    request = _admit_early(self, prompt, params, kwargs.get("lora_request"), None)
+    for observer in request.observers if self.use_harmony else ():
+        # Its reply is built from tokens, and its built-in tools' turns are rendered out of sight.
+        assert request.asked is not None
+        runs_tools = bool(kwargs["context"].available_tools)
+        if observer.may_hold(request.asked) or (observer.reads_text and runs_tools):
+            option = f"{observer.name}={getattr(request.asked.options, observer.name)}"
+            with as_http_error():
+                raise UserError(f"For this model, {option} needs /v1/chat/completions.")
     return generate(self, **kwargs)
 
 
@@ -90,21 +86,14 @@ def keep_beam_search_options(convert: Any, self: Any, *args: Any, **kwargs: Any)
 
 def refuse_stray_options(convert: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     """For `vllm run-batch`, whose requests pass no route's check."""
-    with as_bad_request():
+    with as_http_error():
         refuse_dropped_options(self.model_extra or {}, "This request")
     return convert(self, *args, **kwargs)
-
-
-def pass_documents_on(convert: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-    params = convert(self, *args, **kwargs)
-    if self.documents:
-        params.extra_args = {**(params.extra_args or {}), DOCUMENTS_KEY: Documents(self.documents)}
-    return params
 
 
 def attach_our_routes(attach: Any, app: Any, *args: Any, **kwargs: Any) -> None:
     """vLLM's own hook for routes loads only plugins that VLLM_PLUGINS names."""
     if decodes := "decoding" in (app.state.args.additional_config or {}):
-        attach_routes(app, lambda: admission_of(app.state.engine_client.input_processor))
+        attach_routes(app, lambda: admission_of(app.state.engine_client))
     check_bodies(app, decodes)
     attach(app, *args, **kwargs)

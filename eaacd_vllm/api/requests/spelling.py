@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.observers.grounding.tags import JSON_ESCAPE
 
 _BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
-_ESCAPE = re.compile(
-    rb'\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|["\\/bfnrt])'
-)
+_ESCAPE = re.compile(JSON_ESCAPE.encode())
 
 
 class TokenBytes:

@@ -23,7 +23,7 @@ _routes_admission: Admission | None = None  # a request's body cannot reach its 
 
 
 def patch_temperatures(serving: bool) -> None:
-    """Call this after `admit_request` is applied, so that admission sees the temperature."""
+    """Call this after `patch_engine`, so that admission sees the temperature."""
     patch(default_temperature_of_params)
     if serving:
         patch(note_routes_admission)
@@ -35,7 +35,7 @@ def patch_temperatures(serving: bool) -> None:
 def note_routes_admission(init: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     global _routes_admission
     init(self, *args, **kwargs)
-    _routes_admission = admission_of(self.input_processor)
+    _routes_admission = admission_of(self)
 
 
 def _wanted(admission: Admission | None, xargs: Mapping[str, Any] | None, n: int) -> float | None:
@@ -69,7 +69,7 @@ def default_temperature_of_body(
 
 
 def default_temperature_of_params(
-    process: Any, self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
+    add: Any, self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """`SamplingParams` that a caller built, offline or on a route that takes them as they are."""
     if isinstance(params, SamplingParams) and params.temperature is _NOT_GIVEN:
@@ -77,13 +77,13 @@ def default_temperature_of_params(
         if wanted is not None:
             params = params.clone()
             params.temperature = wanted
-    return process(self, request_id, prompt, params, *args, **kwargs)
+    return add(self, request_id, prompt, params, *args, **kwargs)
 
 
 def default_temperature_of_llm(get_defaults: Any, self: Any) -> SamplingParams:
     """`LLM.generate` with no `SamplingParams` at all."""
     params = get_defaults(self)
-    wanted = _wanted(admission_of(self.llm_engine.input_processor), None, params.n)
+    wanted = _wanted(admission_of(self.llm_engine), None, params.n)
     if wanted is not None:
         for name, value in (_UNTRUNCATED | {"temperature": wanted}).items():
             setattr(params, name, value)

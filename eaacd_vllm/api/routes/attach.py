@@ -12,13 +12,14 @@ from eaacd_vllm.api.routes.ground import ground
 from eaacd_vllm.api.routes.health import ReportSelfCheck
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.models.identity import weights_fingerprint
-from eaacd_vllm.upstream.serving import Engine, require_json
+from eaacd_vllm.upstream.serving import Engine, require_json, until_disconnected
 
 
 def attach_routes(app: FastAPI, admission: Callable[[], Any]) -> None:
     """`admission` returns the engine's `Admission`, which exists once the app is serving."""
     app.add_middleware(ReportSelfCheck, engine=lambda: Engine(app.state))
-    app.add_middleware(KeepAlive, app.state.args.sse_keep_alive_interval or DEFAULT_SECONDS)
+    seconds = app.state.args.sse_keep_alive_interval or DEFAULT_SECONDS
+    app.add_middleware(KeepAlive, seconds, may_hold=lambda: bool(admission().server.switches))
     guard_routes(app)
 
     @app.get("/v1/decoding")
@@ -42,9 +43,10 @@ def attach_routes(app: FastAPI, admission: Callable[[], Any]) -> None:
     @app.post("/v1/decoding/explain", dependencies=[Depends(require_json)], response_model=None)
     async def explain_completion(body: dict[str, Any], request: Request) -> Response | None:
         """A completion or chat completion, with a per-token trace in each choice."""
-        return await explain(body, request, admission())
+        return await explain(body, request)
 
-    @app.post("/v1/decoding/ground", dependencies=[Depends(require_json)])
-    async def ground_message(body: dict[str, Any], request: Request) -> Response:
-        """The sentences of a chat's last message, each judged against the passages."""
-        return await ground(body, request, admission())
+    @app.post("/v1/decoding/ground", dependencies=[Depends(require_json)], response_model=None)
+    @until_disconnected
+    async def ground_message(body: dict[str, Any], raw_request: Request) -> Response | None:
+        """The sentences of a chat's last message, each judged against the sources."""
+        return await ground(body, raw_request, admission())

@@ -1,30 +1,31 @@
 """POST /v1/decoding/explain: vLLM's own completion, with a trace in each choice."""
 
 import json
-import secrets
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
-from eaacd_vllm.api.requests.admission import EXPLAIN_KEY, Admission
+from eaacd_vllm.api.requests.state import Explained
 from eaacd_vllm.upstream import serving
 from eaacd_vllm.upstream.serving import BadRequest
 
 
-async def explain(body: dict[str, Any], request: Request, admission: Admission) -> Response | None:
+class _Chat(serving.ChatBody, Explained):
+    pass
+
+
+class _Completion(serving.CompletionBody, Explained):
+    pass
+
+
+async def explain(body: dict[str, Any], request: Request) -> Response | None:
     chat = "messages" in body
     completion = _parse(body, chat)
-    ticket = secrets.token_hex(16)
-    completion.vllm_xargs = {**(completion.vllm_xargs or {}), EXPLAIN_KEY: ticket}
     if chat or not completion.echo:  # with this flag, vLLM would not echo the prompt
         completion.return_token_ids = True
 
-    admission.explain_tickets.add(ticket)
-    try:
-        response = await serving.complete(completion, request)
-    finally:
-        admission.explain_tickets.remove(ticket)
+    response = await serving.complete(completion, request)
     if response is None or response.status_code != 200:
         return response
 
@@ -48,13 +49,13 @@ def _drop_the_answer(choice: dict[str, Any]) -> None:
 
 
 def _parse(body: dict[str, Any], chat: bool) -> Any:
-    completion = serving.parse_completion(body, chat)
+    completion = serving.parse_body(_Chat if chat else _Completion, body)
     for key in ("stream", "use_beam_search"):
         if getattr(completion, key):
             raise BadRequest(f"{key} must be false on the explain route.", parameter=key)
     if chat and not completion.include_reasoning:  # vLLM would withhold the token ids
         raise BadRequest("include_reasoning must be true: a trace shows every token.")
-    for key, holding in (("risk", "decline"), ("grounding", "withhold")):
-        if (completion.vllm_xargs or {}).get(key) == holding:
+    for key in ("risk", "grounding"):
+        if (completion.vllm_xargs or {}).get(key) in ("decline", "withhold"):
             raise BadRequest(f"{key} must be off or report here: a trace shows every token.")
     return completion

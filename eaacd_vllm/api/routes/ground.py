@@ -1,30 +1,24 @@
 """POST /v1/decoding/ground: judges the sentences of a message that is already written."""
 
 import asyncio
-import codecs
-import re
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
-from eaacd_vllm.api.replies.content import Spelled
-from eaacd_vllm.api.requests.admission import Admission, as_bad_request
-from eaacd_vllm.api.requests.engine_hooks import ADMITTED
-from eaacd_vllm.api.requests.spelling import TokenBytes
-from eaacd_vllm.errors import UserError
-from eaacd_vllm.messages import Span
-from eaacd_vllm.observers.base import Ending
+from eaacd_vllm.api.replies.collecting import failing_one_request
+from eaacd_vllm.api.requests.admission import Admission, as_http_error
+from eaacd_vllm.api.requests.state import ApiRequest
+from eaacd_vllm.api.routes.written import Spelled, spelled
+from eaacd_vllm.observers.base import Ending, Reader
 from eaacd_vllm.upstream import serving
 from eaacd_vllm.upstream.serving import BadRequest
 
-_SPACE = re.compile(r"\s")
+MAX_CHARACTERS = 200_000  # of the message
 
 
-async def ground(body: dict[str, Any], request: Request, admission: Admission) -> Response:
+async def ground(body: dict[str, Any], http: Request, admission: Admission) -> Response:
     wants_states = body.pop("hidden_means", False)
     if not isinstance(wants_states, bool):
         raise BadRequest("hidden_means must be true or false.", parameter="hidden_means")
@@ -32,31 +26,54 @@ async def ground(body: dict[str, Any], request: Request, admission: Admission) -
     xargs = dict(chat.vllm_xargs or {})
     if not wants_states and xargs.setdefault("grounding", "report") == "off":
         raise BadRequest("grounding must not be off on this route.", parameter="vllm_xargs")
+    with as_http_error():
+        options = admission.server.for_request(xargs)
+    if error := await serving.unknown_model(chat, http):
+        return error
     if not text.strip():
         return JSONResponse({"sentences": []})
-    if isinstance(rendered := await serving.render(chat, request), Response):
-        return rendered
 
-    with as_bad_request():  # in a thread, since the passages may be long
-        span, pieces = await asyncio.to_thread(_spelled, text, rendered.tokens, admission.tokenizer)
-        admitted, asked = await asyncio.to_thread(
-            admission.admit_read_back,
-            "states" if wants_states else "grounding",
-            *(xargs, chat.documents or (), rendered.tokens, span, rendered.adapter),
-        )
-    rendered.prompt[ADMITTED] = admitted
-    numbers = await serving.read_back(rendered, span, request)
+    observer = admission.observers["states" if wants_states else "grounding"]
+    request = ApiRequest(chat)
+    rendered: Any = None
+    prompt: list[int] = []
+    pieces: list[Spelled] = [(range(0), text)]
+    with as_http_error():  # in threads, since the texts may be long
+        # Only a probe needs the served model to read the chat, which must then fit its context.
+        if observer.has_numbers(options) or options.passage_tokens:
+            if isinstance(rendered := await serving.render(chat, http), Response):
+                return rendered
+            request = ApiRequest.on(rendered.prompt)
+            span, pieces = await asyncio.to_thread(
+                spelled, text, rendered.tokens, admission.tokenizer
+            )
+            request.read_back, prompt = span, rendered.tokens[: span[0]]
+        request.messages, adapter = chat.messages[:-1], rendered and rendered.adapter
+        await asyncio.to_thread(admission.admit_written, request, observer, xargs, prompt, adapter)
 
-    def judge() -> dict[str, Any]:
-        reader = admission.observers[admitted.observers[0]].reader(asked)
-        # As in generation, a token's numbers come with the one after it.
-        reader.add([*rendered.tokens[slice(*span)], 0], np.insert(numbers, 0, 0, axis=0))
-        for tokens, piece in pieces:
-            reader.add_text(tokens, piece)
-        reader.finish(Ending(lambda: False))
-        return reader.fields()
+    assert request.asked is not None
+    reader = observer.reader(request.asked)
+    try:
+        if rendered and observer.has_numbers(options):
+            await serving.run_prompt(rendered, http)
+            ((_, numbers),) = request.steps[0]
+            # As in generation, a token's numbers come with the one after it.
+            rows = np.insert(numbers[observer.name], 0, 0, axis=0)
+            reader.add([*rendered.tokens[len(prompt) :], 0][: len(rows)], rows)
+        with failing_one_request():
+            await asyncio.to_thread(_show, reader, pieces)
+            while future := reader.advance():
+                await asyncio.wait([asyncio.wrap_future(future)])
+            reader.finish(Ending(lambda: False))
+    finally:
+        observer.forget(request.asked)
+    return JSONResponse(reader.fields())
 
-    return JSONResponse(await asyncio.to_thread(judge))
+
+def _show(reader: Reader, pieces: list[Spelled]) -> None:
+    for tokens, piece in pieces:
+        reader.add_text(tokens, piece)
+    reader.end_text()
 
 
 def _parse(body: dict[str, Any]) -> tuple[Any, str]:
@@ -66,12 +83,16 @@ def _parse(body: dict[str, Any]) -> tuple[Any, str]:
     if not (isinstance(last, dict) and last.get("role") == "assistant"):
         raise BadRequest("The last of messages must be the assistant's.", parameter="messages")
     if body.get("truncate_prompt_tokens") is not None:
-        raise BadRequest("truncate_prompt_tokens would cut the passages or the reply; remove it.")
+        raise BadRequest("truncate_prompt_tokens would cut the sources or the reply; remove it.")
     content = last.get("content") or ""
     parts = content if isinstance(content, list) else [{"text": content}]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise BadRequest("The last message must hold only text.", parameter="messages")
     text = "\n".join(part["text"] for part in parts)
+    if len(text) > MAX_CHARACTERS:
+        raise BadRequest(
+            f"The last message may have up to {MAX_CHARACTERS:,} characters, not {len(text):,}."
+        )
     reasoning = {key: last[key] for key in ("reasoning", "reasoning_content") if last.get(key)}
     reply = {"role": "assistant", "content": text.rstrip()} | reasoning
     ours = {
@@ -81,42 +102,4 @@ def _parse(body: dict[str, Any]) -> tuple[Any, str]:
         "max_tokens": 1,
         "max_completion_tokens": 1,
     }
-    return serving.parse_completion(body | ours, chat=True), text
-
-
-def _spelled(text: str, prompt: Sequence[int], tokenizer: Any) -> tuple[Span, list[Spelled]]:
-    """The prompt's tokens that spell the message, and which of them spell each part of `text`."""
-    spelling, core = TokenBytes(tokenizer), text.strip()
-    pieces, wanted = spelling.pieces(prompt), spelling.normalised(core)
-    if not wanted or (start := b"".join(pieces).rfind(wanted)) < 0:
-        raise UserError("The chat template does not print the last message as it was given.")
-    edges = [0, *accumulate(map(len, pieces))]
-    first = int(np.searchsorted(edges, start, side="right")) - 1
-    last = int(np.searchsorted(edges, start + len(wanted)))
-    ends = [min(edge - start, len(wanted)) for edge in edges[first + 1 : last + 1]]
-    groups = list(_whole_characters(wanted, ends))
-    offsets = _as_given([end for _, end in groups], wanted.decode(errors="replace"), core)
-    offsets = [0, *(offset + len(text) - len(text.lstrip()) for offset in offsets)]
-    spelled = zip(groups, offsets, offsets[1:], strict=False)
-    return (first, last), [(tokens, text[start:end]) for (tokens, _), start, end in spelled]
-
-
-def _whole_characters(spelled: bytes, ends: Sequence[int]) -> Iterator[tuple[range, int]]:
-    """Groups tokens that share a character, and gives the characters up to each group's end."""
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    first = characters = 0
-    for place, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        characters += len(decoder.decode(spelled[start:end]))
-        if not decoder.getstate()[0]:
-            yield range(first, place + 1), characters
-            first = place + 1
-
-
-def _as_given(offsets: list[int], normalised: str, given: str) -> list[int]:
-    """A tokenizer that composes accents changes the length of words, but keeps the spaces."""
-    if normalised == given:
-        return offsets
-    spaces = [[space.start() for space in _SPACE.finditer(text)] for text in (normalised, given)]
-    ours, theirs = spaces if len(spaces[0]) == len(spaces[1]) else ([], [])
-    moved = np.interp(offsets, [0, *ours, len(normalised)], [0, *theirs, len(given)])
-    return moved.round().astype(int).tolist()
+    return serving.parse_body(serving.ChatBody, body | ours), text

@@ -1,19 +1,17 @@
 """What a reply's `sentences` says of one sentence, apart from its place."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from eaacd_vllm.observers.grounding.checker import Quote, Verdict
 from eaacd_vllm.observers.grounding.sources import Source
-
-if TYPE_CHECKING:
-    from eaacd_vllm.observers.grounding.checker import Quote, Verdict
 
 
 def entry_of(
-    verdict: "Verdict | None", sources: Sequence[Source], threshold: float
+    verdict: Verdict | None, sources: Sequence[Source], threshold: float
 ) -> dict[str, Any]:
     """`verdict` is None for code, which is passed over."""
-    entry = {
+    entry: dict[str, Any] = {
         "unsupported": None,
         "flagged": False,
         "reason": None,
@@ -31,7 +29,7 @@ def entry_of(
     return entry | {"flagged": True, "reason": "contradicted", "conflicts": conflicts}
 
 
-def _quoted(quote: "Quote", sources: Sequence[Source]) -> dict[str, Any]:
+def _quoted(quote: Quote, sources: Sequence[Source]) -> dict[str, Any]:
     text, name, offset = sources[quote.source]
     place = {"start": offset + quote.start, "end": offset + quote.end}
     return name | place | {"text": text[quote.start : quote.end]}

@@ -1,167 +1,117 @@
-"""Flags the sentences that the passages do not support, cites the rest, and may withhold them."""
+"""Flags the sentences that the sources do not support, cites the rest, and may withhold them."""
 
+import functools
 import hashlib
-import math
-from collections import deque
+import json
+import weakref
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.observers import metrics
 from eaacd_vllm.observers.base import (
     Asked,
-    Ending,
     Observer,
     ObserverSetup,
     Reader,
     Residuals,
     normed_residual,
 )
-from eaacd_vllm.observers.grounding.by_sentence import SentenceReader
-from eaacd_vllm.observers.grounding.citations import Citation, CitationIndex
+from eaacd_vllm.observers.grounding.checker import CheckerFile, CheckerProcess, gpu_bytes
 from eaacd_vllm.observers.grounding.probe import GroundingModel
-from eaacd_vllm.observers.grounding.redaction import Redactor
-from eaacd_vllm.observers.grounding.sentences import Sentence
+from eaacd_vllm.observers.grounding.reader import Judging, SecondOpinion
+from eaacd_vllm.observers.grounding.verdicts import Verdicts
 from eaacd_vllm.observers.grounding.words import sentence_terms, terms, text_features
-from eaacd_vllm.observers.spans import Spans
 from eaacd_vllm.options import Options, ServerOptions
 
 
 class Grounding(Observer):
-    """Its one number is the probe's score of the token that a row has read."""
+    """The worker has nothing to do, unless a probe gives a second opinion. Then its one number is
+    the probe's score of the token that a row has read."""
 
-    reads_passages = needs_passage = reads_text = True
+    reads_passages = reads_text = True
 
     def __init__(self, name: str, setup: ObserverSetup) -> None:
         super().__init__(name, setup)
-        self.model = GroundingModel.model_validate(setup.files[name])
+        checker, probe = setup.files[name]
+        self._file = CheckerFile.model_validate(checker)
+        self._second = GroundingModel.model_validate(probe) if probe else None
         self._weights: Tensor | None = None
-        # The samples of `n` share an index, which lives only as long as an answer uses it.
-        self._indexes: WeakValueDictionary[tuple[str, ...], CitationIndex] = WeakValueDictionary()
+        self._checker: CheckerProcess | None = None
+        self._verdicts: weakref.WeakKeyDictionary[Asked, Verdicts] = weakref.WeakKeyDictionary()
 
     @classmethod
     def load(cls, server: ServerOptions) -> Any:
-        return GroundingModel.load(server.startup.grounding_model).model_dump(mode="json")
+        checker, probe = CheckerFile.load(server.startup.grounding_checker), None
+        if (path := server.startup.grounding_model) is not None:
+            probe = GroundingModel.load(path).model_dump(mode="json")
+        return [checker.model_dump(mode="json", exclude={"fitted_on"}), probe]
 
     def residual_layers(self) -> Sequence[int]:
-        return [self.model.probe.layer]
+        return [self._second.probe.layer] if self._second else []
 
     def check_server(self) -> None:
-        setup = self.setup
-        self.model.check_model(setup.checkpoint, setup.fingerprint())
-        self.model.probe.check_shape(self.name, setup.checkpoint, setup.layers, setup.hidden_size)
+        if second := self._second:
+            setup = self.setup
+            second.check_model(setup.checkpoint, setup.fingerprint())
+            second.probe.check_shape(self.name, setup.checkpoint, setup.layers, setup.hidden_size)
+
+    def gpu_bytes(self) -> int:
+        return gpu_bytes(self._file)
+
+    def start(self, device: str) -> None:
+        self._checker = CheckerProcess(self._file, device)
+        weakref.finalize(self, self._checker.close)
+        self._checker.wait_until_ready()
+        metrics.checker_queue().labels(self.setup.served_name)  # so that it shows, at 0
 
     def describe(self) -> dict[str, Any]:
-        digest = hashlib.sha256(self.model.model_dump_json().encode()).hexdigest()[:16]
-        file = self.setup.server.startup.grounding_model
-        threshold = self.threshold(self.setup.server.defaults)
-        return {"file": file, "digest": digest, "threshold": threshold}
-
-    def threshold(self, options: Options) -> float:
-        chosen = options.grounding_threshold
-        return self.model.threshold if chosen is None else chosen
+        files = json.dumps(self.setup.files[self.name]).encode()
+        return {
+            "checker": self._file.model,
+            "file": self.setup.server.startup.grounding_model,
+            "digest": hashlib.sha256(files).hexdigest()[:16],
+            "threshold": self._threshold(self.setup.server.defaults),
+        }
 
     def may_hold(self, asked: Asked) -> bool:
-        return asked.options.grounding == "withhold" and asked.is_traffic
+        return asked.options.grounding != "report" and asked.is_traffic
 
     def check(self, asked: Asked) -> None:
-        if self.may_hold(asked) and asked.structured:
+        if asked.options.grounding == "withhold" and asked.is_traffic and asked.structured:
             raise UserError(
                 "grounding=withhold would break structured output by dropping parts of it; "
-                "use grounding=report."
+                "use grounding=decline or report."
             )
+        if self._checker:  # else start-up is checking the server's defaults
+            self._verdicts[asked] = Verdicts(self._checker, asked, self.setup.served_name)
+
+    def has_numbers(self, options: Options) -> bool:
+        return self._second is not None
 
     def watch(self, rows: Residuals) -> Tensor:
-        stream = normed_residual(rows, self.model.probe.layer)
+        assert self._second is not None
+        stream = normed_residual(rows, self._second.probe.layer)
         if self._weights is None:  # during start-up's rehearsal
-            self._weights = torch.tensor(self.model.probe.weights, device=stream.device)[:, None]
+            self._weights = torch.tensor(self._second.probe.weights, device=stream.device)[:, None]
         return stream @ self._weights
 
     def reader(self, asked: Asked) -> Reader:
-        texts = tuple(passage.text for passage in asked.passages)
-        index = self._indexes[texts] = self._indexes.get(texts) or CitationIndex(texts)
-        return _Judging(self, asked, index)
+        probe = _second_opinion(self._second, asked) if self._second else None
+        return Judging(asked, self._verdicts[asked], self._threshold(asked.options), probe)
+
+    def forget(self, asked: Asked) -> None:
+        if verdicts := self._verdicts.pop(asked, None):
+            verdicts.close()
+
+    def _threshold(self, options: Options) -> float:
+        chosen = options.grounding_threshold
+        return self._file.threshold if chosen is None else chosen
 
 
-class _Judging(SentenceReader):
-    def __init__(self, observer: Grounding, asked: Asked, index: CitationIndex) -> None:
-        self._redactor = Redactor()
-        super().__init__(self._redactor)
-        self._model, self._asked, self._index = observer.model, asked, index
-        self._labels = observer.setup.served_name, asked.options.decoding
-        self._prompt_terms = terms(asked.prompt_text()) if self._model.terms else set()
-        self._threshold = observer.threshold(asked.options)
-        self._sentences = Spans()
-        self.edits = observer.may_hold(asked)
-        self.dropped = self._redactor.dropped
-        self._unplaced: deque[tuple[Sentence, dict[str, Any]]] = deque()
-
-    def settled(self) -> int:
-        return self._redactor.settled
-
-    def fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {"sentences": self._sentences}
-        if adapter := self._asked.adapter:
-            fields["grounding_warning"] = (
-                f"The grounding model was fitted on the base model, not with {adapter}. "
-                "Its scores may not hold for this answer."
-            )
-        return fields
-
-    def judge(self, sentence: Sentence, text: str, mean: NDArray | None) -> None:
-        if sentence.kind == "code":
-            self._redactor.decide(keep=True)
-            return
-        own = sentence_terms(text)
-        score = math.nan if mean is None else float(mean[0])
-        unsupported = self._model.unsupported(score, text_features(own, self._prompt_terms))
-        flagged = unsupported >= self._threshold
-        self._count("judged_sentences")
-        if flagged:
-            self._count("flagged_sentences")
-        if flagged and self.edits:
-            self._count("withheld_sentences")
-        citations = [] if flagged else [*map(self._cited, self._index.cite(own))]
-        values = {"unsupported": unsupported, "flagged": flagged, "citations": citations}
-        self._unplaced.append((sentence, values))
-        self._redactor.decide(not (flagged and self.edits))
-        self._place_settled()
-
-    def finish(self, ending: Ending) -> str | None:
-        super().finish(ending)
-        self._place_settled()
-        if self._asked.adapter:
-            self._count("grounding_outside_fit")
-        if not self.dropped or ending.calls_tools:
-            return None
-        edges = [0, *(edge for span in self.dropped for edge in span), len(self.content)]
-        kept = (self.content[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
-        if any(character.isalnum() for part in kept for character in part):
-            return None
-        self._count("unsupported_answers")
-        return self._asked.options.decline_text
-
-    def withdraw(self) -> None:
-        self._sentences.blank(citations=[])
-
-    def _place_settled(self) -> None:
-        while self._unplaced and self._unplaced[0][0].end <= self._redactor.settled:
-            sentence, values = self._unplaced.popleft()
-            start, end = self._redactor.span_left(sentence)
-            text = self.content[sentence.start : sentence.start + end - start]
-            self._sentences.add(start, text, **values)
-
-    def _cited(self, citation: Citation) -> dict[str, Any]:
-        passage, start, end = self._asked.passages[citation.passage], citation.start, citation.end
-        named = passage.model_dump(include={"title", "url"}, exclude_none=True)
-        place = {"start": start, "end": end, "text": passage.text[start:end]}
-        return {"passage": passage.index, "id": passage.id} | named | place
-
-    def _count(self, name: str) -> None:
-        if self._asked.is_traffic:
-            metrics.counter(name, *self._labels).inc()
+def _second_opinion(model: GroundingModel, asked: Asked) -> SecondOpinion:
+    known = functools.cache(lambda: terms(asked.prompt_text()) if model.terms else set())
+    return lambda mean, text: model.unsupported(mean, text_features(sentence_terms(text), known()))

@@ -43,7 +43,7 @@ def gather(
     taken: list[list[Span]] = [[] for _ in texts]  # the parts of each message that are passages
     count = len(marked)
     for (role, text), spans in zip(texts, taken, strict=True) if options.passage_tag else ():
-        for outer, inner, attributes in find_tags(text, options.passage_tag).pairs:
+        for outer, inner, attributes in find_tags(text, str(options.passage_tag)).pairs:
             spans.append(outer)
             if passage := text[slice(*inner)]:
                 if role != "assistant" or role in roles:  # a bot cannot vouch for itself

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.observers.base import Asked, Observer, Reader, Residuals, normed_residual
-from eaacd_vllm.observers.grounding.by_sentence import SentenceReader
-from eaacd_vllm.observers.grounding.sentences import Sentence
+from eaacd_vllm.observers.grounding.sentences import split
+from eaacd_vllm.observers.grounding.token_rows import TokenRows
 from eaacd_vllm.observers.grounding.words import sentence_terms, terms, text_features
 from eaacd_vllm.observers.spans import Spans
 from eaacd_vllm.options import Options
@@ -49,22 +49,28 @@ class States(Observer):
         return _Averaging(self.residual_layers(), terms(asked.prompt_text()))
 
 
-class _Averaging(SentenceReader):
+class _Averaging(Reader):
     def __init__(self, layers: Sequence[int], prompt_terms: set[str]) -> None:
-        super().__init__()
-        self._layers, self._prompt_terms, self._sentences = layers, prompt_terms, Spans()
+        self._layers, self._prompt_terms = layers, prompt_terms
+        self._rows, self._text = TokenRows(), ""
 
-    def judge(self, sentence: Sentence, text: str, mean: NDArray | None) -> None:
-        if sentence.kind == "code":
-            return
-        assert mean is not None  # every token of a message is read
-        by_layer = np.nan_to_num(mean).reshape(len(self._layers), -1).tolist()
-        self._sentences.add(
-            sentence.start,
-            text,
-            hidden_means=dict(zip(self._layers, by_layer, strict=True)),
-            text_features=text_features(sentence_terms(text), self._prompt_terms),
-        )
+    def add(self, tokens: Sequence[int], numbers: NDArray | None) -> None:
+        self._rows.add(numbers)
+
+    def add_text(self, tokens: range, text: str) -> None:
+        self._rows.add_text(tokens, text)
+        self._text += text
 
     def fields(self) -> dict[str, Any]:
-        return {"sentences": self._sentences}
+        sentences = Spans()
+        for sentence in (each for each in split(self._text) if each.kind != "code"):
+            text, mean = self._text[sentence.start : sentence.end], self._rows.mean(sentence)
+            assert mean is not None  # every token of a message is read
+            by_layer = np.nan_to_num(mean).reshape(len(self._layers), -1).tolist()
+            sentences.add(
+                sentence.start,
+                text,
+                hidden_means=dict(zip(self._layers, by_layer, strict=True)),
+                text_features=text_features(sentence_terms(text), self._prompt_terms),
+            )
+        return {"sentences": sentences}

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.api.replies.formats import MARKERS
 from tests.support import bots
+from tests.support.call_formats import MARKERS
 from tests.support.risk import risk_fields
 
 client, saying = bots.client, bots.saying

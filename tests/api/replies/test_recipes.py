@@ -9,7 +9,7 @@ import pytest
 from tests.support.plugins import ROOT
 from tests.support.risk import AGREEMENT
 
-PAGE = (ROOT / "docs/clients.md").read_text()
+PAGE = (ROOT / "docs/clients.md").read_text().partition("\n## Sentences")[0]
 SECTIONS = re.findall(r"^#+ ([^\n]+)\n.*?```python\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE)
 (_, SETTINGS), (_, OPENAI), *RECIPES = SECTIONS
 ANSWER = '{"days": 30}'

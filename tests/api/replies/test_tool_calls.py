@@ -10,7 +10,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.parser import ParserManager
 from vllm.tool_parsers import ToolParserManager
 
-from tests.api.replies.formats import ARGUMENTS, CALLS, DEEPSEEK_V3
+from tests.support.call_formats import ARGUMENTS, CALLS, DEEPSEEK_V3
 from tests.support.risk import events
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
@@ -24,7 +24,7 @@ UNTRIED = {
     "hf": "it reads a template from its model's own tokenizer",
     "cohere_command3": "it needs the cohere_melody package",
     "cohere_command4": "it needs the cohere_melody package",
-    "minimax_m3": "formats.py lacks its format",
+    "minimax_m3": "call_formats.py lacks its format",
     "openai": "it needs the vocabulary of gpt-oss",
     "phi4_mini_json": "it streams no calls",
 }
@@ -119,7 +119,7 @@ def test_every_parser_finds_the_released_call(tokenizer, released, name):
 
     expected = "look", ARGUMENTS.replace(" ", "")
     own = next((c for c in CALLS if parsed(name, tokenizer, as_generated(c)) == expected), None)
-    assert own, "formats.py lacks this parser's format"
+    assert own, "call_formats.py lacks this parser's format"
     assert [len(tokens) for _, tokens in released(own)] == [1] * (len(as_generated(own)) + 1)
     assert parsed(name, tokenizer, released(own)) == expected
 

@@ -22,6 +22,8 @@ OTHERS = {
     "passage_tokens": (st.sampled_from([[0, 1], [0, 9], [8, 9], [1, 2, 2, 5]]), [-1, 2]),
     "risk": (st.just("off"), "on"),
     "grounding": (st.just("off"), "on"),
+    "grounding_roles": (st.sampled_from(["", "user", "system,tool"]), "bot"),
+    "withheld_text": (st.text(), "x" * 10_001),
     "decline_text": (st.text(), "x" * 10_001),
 }
 READS = [{}, {"logprobs": 1}, {"logprobs": 1, "echo": True}]

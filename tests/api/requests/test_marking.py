@@ -66,7 +66,7 @@ def test_a_bad_marking_is_refused_with_its_cause(server, route, stream):
         ({"passage_tokens": [9, 12, 3, 5]}, "out of order"),
         ({"passage_tokens": [3, 500]}, "out of range"),
         ({"passage_tokens": [3, 5, 7]}, "pairs"),
-        ({"passage_tag": "ref"}, "is not closed by </ref>"),
+        ({"passage_tag": "ref"}, "the prompt has no <ref>...</ref>"),
         ({"passage_tag": "doc", "passage": "How"}, "in one way"),
         ({"passage_tag": "source"}, "the prompt has no <source>"),
         ({}, "nothing is marked"),

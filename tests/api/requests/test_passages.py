@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from vllm.tokenizers.hf import get_cached_tokenizer
 
-from eaacd_vllm.api.requests.passages import Truncated, find
+from eaacd_vllm.api.requests.passages import find
 from eaacd_vllm.errors import UserError
 
 WORDS = [
@@ -133,9 +133,9 @@ def test_a_tags_attributes_are_read(tokenizer, prompt):
     assert [(p.text, p.id, p.title) for p in found] == [("塔", "refunds", "Q&A"), ("é", None, None)]
 
 
-def test_under_the_servers_tag_an_unclosed_one_is_text(tokenizer):
+def test_an_unclosed_tag_is_text(tokenizer):
     tokens = tokenizer.encode("Q<doc>塔</doc> What does <doc> mean?")
-    (found,) = find(tokens, tokenizer, tag="doc", must_close=False).passages
+    (found,) = find(tokens, tokenizer, tag="doc").passages
     assert found.text == "塔"
 
 
@@ -144,13 +144,13 @@ def test_under_the_servers_tag_an_unclosed_one_is_text(tokenizer):
     [
         ("the tower", {"spans": [0, 1]}),
         ("tower</doc><doc>塔</doc>", {"tag": "doc"}),
-        ("<doc>塔</doc><doc>tower", {"tag": "doc", "must_close": False}),
+        ("<doc>塔</doc><doc>tower", {"tag": "doc"}),
     ],
 )
 def test_a_cut_prompt_whose_marks_may_have_moved_is_refused(tokenizer, prompt, way):
     assert find(tokenizer.encode(prompt), tokenizer, **way).marked
     with pytest.raises(UserError, match="truncate_prompt_tokens"):
-        find(Truncated(tokenizer.encode(prompt)), tokenizer, **way)
+        find(tokenizer.encode(prompt), tokenizer, **way, lost="start")
 
 
 def test_a_passage_is_marked_both_as_given_and_escaped(tokenizer):
@@ -163,6 +163,7 @@ def test_a_passage_is_marked_both_as_given_and_escaped(tokenizer):
     [
         ("Q<doc>東京</doc>, <doc>🗼 tower</doc>?", ["東京", "🗼 tower"]),
         ("Q<doc>塔<doc>é</doc>塔</doc>", ["塔<doc>é</doc>塔"]),
+        ("Q<doc>塔</doc>é</doc>?", ["塔</doc>é"]),
         ("Q</doc><doc></doc><docs>塔</docs>", []),
         (r"Q\u003cdoc\u003e塔\u003c/doc\u003e <doc>é<\/doc>", ["塔", "é"]),
     ],
@@ -189,7 +190,6 @@ def test_spans_are_merged_and_need_no_tokenizer():
         ({"passage": "\ud83d"}, "half a character"),
         ({"passage": [str(number) for number in range(2000)]}, "the most is 1,024"),
         ({"passage": ["a" * length for length in range(1, 10)]}, "each is the end of the next"),
-        ({"tag": "doc"}, "<doc> before ' tags.* is not closed"),
         ({"spans": [1, 2, 3]}, "pairs"),
         ({"spans": [-1, 2]}, "out of range"),
         ({"spans": [1, 500]}, "out of range"),

@@ -15,8 +15,9 @@ QUESTION = (
 MESSAGES = [{"role": "user", "content": QUESTION}]
 SOUND, INVENTED, SHIPS = "Return shoes within 30 days.", "It costs 77 quid.", "We ship on Monday."
 ANSWER = f"{SOUND} {INVENTED} {SHIPS}"
+NOTICE = "Part of this answer was left out, since the sources do not support it."
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
-CALL = '<tool_call>\n{"name": "look", "arguments": {"text": "It is 99. Or 98."}}\n</tool_call>'
+CALL = '<tool_call>\n{"name": "look", "arguments": {"text": "It is 97. Or 98."}}\n</tool_call>'
 THINKING = {"chat_template_kwargs": {"thinking": True}}
 
 CHAT, COMPLETIONS, GROUND = "/v1/chat/completions", "/v1/completions", "/v1/decoding/ground"
@@ -51,7 +52,7 @@ class Reply(NamedTuple):
 def _said(part):
     """The text and the sentences of a reply or an event."""
     if "choices" in part:
-        (choice,) = part["choices"]
+        (choice,) = part["choices"] or [{}]  # the last event may have only `usage`
         holder = choice.get("message") or choice.get("delta") or choice
         return holder.get("content") or holder.get("text") or "", holder.get("sentences", [])
     if "output" in part:

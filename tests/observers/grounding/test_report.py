@@ -1,11 +1,10 @@
 """`grounding=report`, and reading a message back."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from scipy.special import expit
 
+from eaacd_vllm.observers.grounding.checker import MAX_QUOTE
 from tests.observers.grounding.asking import (
     ANSWER,
     BODIES,
@@ -29,31 +28,24 @@ from tests.observers.grounding.asking import (
     every_route,
     read_back,
 )
-from tests.support.grounding import INTERCEPT, LAYER, WEIGHTS, expected_score
-from tests.support.reference import Reference
 
 pytestmark = pytest.mark.older
 
 
-def test_scores_match_the_reference_and_citations_point_into_the_passages(bot, saying, tokenizer):
-    reply, reference = ask(bot, saying(ANSWER)), Reference(tokenizer.name_or_path)
-    tokens, expected = tokenizer.encode(BODIES[COMPLETIONS]["prompt"]), []
-    for text in (SOUND, f" {INVENTED}", f" {SHIPS}"):
-        start, tokens = len(tokens), tokens + tokenizer.encode(text)
-        expected.append(expected_score(reference, tokens, start, len(tokens), "77" in text))
-    assert reply.scores == pytest.approx(expected, rel=1e-3)
-    assert reply.spelled == [SOUND, INVENTED, SHIPS]
-    assert [(each["index"], each["flagged"]) for each in reply.sentences] == [
-        (0, False),
-        (1, True),
-        (2, False),
+def test_sentences_are_flagged_or_cite_the_passages(bot, saying):
+    reply = ask(bot, saying(f"{ANSWER} Return shoes within 777 days."))
+    assert reply.spelled == [SOUND, INVENTED, SHIPS, "Return shoes within 777 days."]
+    assert [(each["index"], each["flagged"], each["reason"]) for each in reply.sentences] == [
+        (0, False, None),
+        (1, True, "unsupported"),
+        (2, False, None),
+        (3, True, "contradicted"),
     ]
     named = {"id": "returns", "title": "Returns", "url": "https://shop.example/r"}
-    assert [each["citations"] for each in reply.sentences] == [
-        [{"passage": 0, **named, "start": 25, "end": len(RETURNS), "text": RETURNS[25:]}],
-        [],
-        [{"passage": 1, "id": None, "start": 0, "end": len(SHIPPING), "text": SHIPPING}],
-    ]
+    returns = {"passage": 0, **named, "start": 25, "end": len(RETURNS), "text": RETURNS[25:]}
+    shipping = {"passage": 1, "id": None, "start": 0, "end": len(SHIPPING), "text": SHIPPING}
+    assert [each["citations"] for each in reply.sentences] == [[returns], [], [shipping], []]
+    assert [each["conflicts"] for each in reply.sentences] == [[], [], [], [returns]]
 
 
 @each_way
@@ -125,10 +117,12 @@ def test_an_echo_moves_the_offsets(bot, saying, stream):
 
 
 @each_way
-def test_reasoning_code_and_tool_calls_are_not_judged(bot, saying, stream):
+def test_reasoning_and_tool_calls_are_not_judged_and_code_is_passed_over(bot, saying, stream):
     text = f"<think>{SOUND} Or 55?</think>\n{SOUND}\n```\nx = 1. Y\n```\n{SHIPS}\n{CALL}"
     reply = ask(bot, saying(text), stream, tools=TOOLS, **THINKING)
-    assert reply.spelled == [SOUND, SHIPS]
+    assert reply.spelled == [SOUND, "```\nx = 1. Y\n```", SHIPS]
+    assert [each.get("code") for each in reply.sentences] == [None, True, None]
+    assert reply.scores[1] is None
     assert reply.choices[-1]["finish_reason"] == "tool_calls"
 
 
@@ -139,13 +133,8 @@ def test_a_stop_string_ends_the_last_sentence(bot, saying, stream):
     assert_same(reply, read_back(bot, f"{SOUND} It costs"))
 
 
-def test_a_sentence_that_the_model_never_read_is_flagged(bot, saying):
-    reply = ask(bot, saying(ANSWER), max_tokens=len(SOUND) + 1)
-    assert (reply.spelled[-1], reply.scores[-1]) == ("It", 1)
-
-
-def test_documents_are_passages_where_the_template_prints_them(bot, saying):
-    documents = [{"title": "hidden", "text": "We ship on Monday only."}]
+def test_documents_are_sources(bot, saying):
+    documents = [{"title": "hidden", "text": "Shoes are red."}]
     documents.append({"doc_id": "7", "title": "Post", "text": SHIPPING})
     body = {"messages": [{"role": "user", "content": "When?"}], "documents": documents}
     reply = ask(bot, saying(SHIPS), **body)
@@ -154,73 +143,108 @@ def test_documents_are_passages_where_the_template_prints_them(bot, saying):
     assert_same(reply, read_back(bot, SHIPS, **body))
 
 
-def test_the_default_skips_and_counts_a_request_with_no_passage(bot, saying):
-    before = bot.metric("eaacd_unjudged_requests_total")
-    reply = ask(bot, saying(SHIPS), messages=[{"role": "user", "content": "Hi"}])
-    assert "sentences" not in reply.choices[0]["message"]
-    assert bot.metric("eaacd_unjudged_requests_total") == before + 1
+CALLED = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+TOOL_RESULTS = {
+    CHAT: {
+        "messages": [
+            {"role": "user", "content": "When?"},
+            {"role": "assistant", "content": None, "tool_calls": [CALLED]},
+            {"role": "tool", "tool_call_id": "c", "content": [{"type": "text", "text": SHIPPING}]},
+        ]
+    },
+    "/v1/responses": {
+        "input": [
+            {"role": "user", "content": "When?"},
+            {"type": "function_call", "call_id": "c", **CALLED["function"]},
+            {"type": "function_call_output", "call_id": "c", "output": SHIPPING},
+        ]
+    },
+    "/v1/messages": {
+        "messages": [
+            {"role": "user", "content": "When?"},
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "c", "name": "look", "input": {}}],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "c", "content": SHIPPING}],
+            },
+        ]
+    },
+}
 
 
-def test_reading_back_uses_the_prefix_cache_and_is_not_counted_as_traffic(bot):
-    names = "eaacd_judged_sentences_total", "eaacd_requests_total", "vllm:prefix_cache_hits_total"
-    first = read_back(bot, ANSWER, cache_salt="fresh")
-    judged, requests, hits = map(bot.metric, names)
-    assert_same(read_back(bot, ANSWER, cache_salt="fresh"), first)
-    prompt = len(BODIES[COMPLETIONS]["prompt"])
-    bot.wait_for(lambda: bot.metric(names[2]) > hits)
-    assert [*map(bot.metric, names)] == [judged, requests, hits + prompt // 16 * 16]
+@pytest.mark.parametrize("route", TOOL_RESULTS)
+def test_a_tools_result_is_a_source_in_every_spelling(bot, saying, route):
+    (sentence,) = ask(bot, saying(SHIPS), route=route, **TOOL_RESULTS[route]).sentences
+    place = {"start": 0, "end": len(SHIPPING), "text": SHIPPING}
+    assert sentence["citations"] == [{"message": 2, "role": "tool", **place}]
 
 
-def test_results_agree_under_preemption_and_for_each_of_n_samples(bot, tokenizer):
-    body = {"max_tokens": 250, "n": 6, "temperature": 2, "seed": 3, "ignore_eos": True}
-    body["allowed_token_ids"] = tokenizer.encode("\nabcdefghijklmnopqrstuvwxyz1234")
-    before = bot.metric("vllm:num_preemptions_total")
-    choices = bot.post(CHAT, messages=MESSAGES, **body).json()["choices"]
-    assert bot.metric("vllm:num_preemptions_total") > before
-    texts = [choice["message"]["content"] for choice in choices]
-    with ThreadPoolExecutor(len(texts)) as pool:
-        readings = list(pool.map(lambda text: read_back(bot, text), texts))
-    assert sum(len(reading.sentences) for reading in readings) > 2 * len(texts)
-    for choice, reading in zip(choices, readings, strict=True):  # no row read the last token
-        generated = Reply(reading.text, choice["message"]["sentences"][:-1], [])
-        assert_same(generated, reading._replace(sentences=reading.sentences[:-1]))
+def test_only_the_listed_roles_are_sources(bot, saying):
+    def cited(**options):
+        messages = [{"role": role, "content": SHIPPING} for role in ("assistant", "user")]
+        (sentence,) = ask(bot, saying(SHIPS, **options), messages=messages).sentences
+        return [each["role"] for each in sentence["citations"]]
+
+    assert (cited(), cited(grounding_roles="system,user")) == ([], ["user"])
 
 
-def test_hidden_means_give_the_score(bot):
+def test_a_batch_of_chats_is_judged_chat_by_chat(bot, saying):
+    chats = [[{"role": "system", "content": text}] for text in (RETURNS, SHIPPING)]
+    xargs = saying(f"{INVENTED} {SHIPS}", grounding="withhold", withheld_text="")
+    response = bot.post(f"{CHAT}/batch", messages=chats, vllm_xargs=xargs, max_tokens=99)
+    messages = [choice["message"] for choice in response.json()["choices"]]
+    assert [message["content"] for message in messages] == [SHIPS, SHIPS]
+    assert [len(message["sentences"][1]["citations"]) for message in messages] == [0, 1]
 
-    (sentence,) = read_back(bot, SOUND, hidden_means=True).sentences
-    log_odds = INTERCEPT + WEIGHTS @ sentence["hidden_means"][str(LAYER)]
-    assert read_back(bot, SOUND).scores == pytest.approx([expit(log_odds)], 1e-4)
+
+def test_judging_a_written_reply_needs_no_model_and_is_not_counted_as_traffic(bot):
+    names = "eaacd_judged_sentences_total", "eaacd_requests_total", "vllm:prompt_tokens_total"
+    before = [*map(bot.metric, names)]
+    longer_than_the_context = [{"role": "system", "content": f"{'Shoes. ' * 500}{SHIPPING}"}]
+    (sentence,) = read_back(bot, SHIPS, longer_than_the_context).sentences
+    assert sentence["citations"][0]["start"] == 3500
+    assert [*map(bot.metric, names)] == before
 
 
-@pytest.mark.parametrize("content", ["", " \n", None, "```\ncode\n```"])
+@pytest.mark.parametrize("content", ["", " \n", None])
 def test_a_message_with_no_sentence(bot, content):
     assert read_back(bot, content).sentences == []
 
 
+def test_a_long_passage_with_no_full_stop_gives_short_citations(bot):
+    messages = [{"role": "system", "content": "we ship parcels " * 7000}]
+    sentences = read_back(bot, "We ship parcels. " * 50, messages).sentences
+    lengths = {len(cited["text"]) for each in sentences for cited in each["citations"]}
+    assert lengths and max(lengths) <= MAX_QUOTE
+
+
 REPLY = {"role": "assistant", "content": SOUND}
-BARE = [{"role": "user", "content": "Hi"}]
+TOO_MANY = [{"role": "system", "content": "<doc>a</doc>" * 4097}]
+TOO_LONG = [{"role": "system", "content": "a" * 2_000_001}]
 
 
 @pytest.mark.parametrize(
     ("route", "body", "cause"),
     [
-        (CHAT, {"messages": BARE, "vllm_xargs": {"grounding": "report"}}, "has no <doc>"),
-        (CHAT, {"vllm_xargs": {"grounding": "on"}}, "off, report or withhold"),
+        (CHAT, {"vllm_xargs": {"grounding_roles": "bot"}}, "any of system, developer"),
+        (CHAT, {"vllm_xargs": {"passage": "absent"}}, "not in the rendered prompt"),
+        (CHAT, {"documents": [{"text": "a" * 2_000_001, "title": "hidden"}]}, "2,000,000 char"),
+        (CHAT, {"vllm_xargs": {"grounding": "on"}}, "off, report, withhold or decline"),
         (CHAT, {"vllm_xargs": {"grounding_threshold": 2}}, "a number from 0 to 1"),
         (CHAT, {"vllm_xargs": {"grounding_model": "x"}}, "start-up only"),
-        (CHAT, {"vllm_xargs": {"eaacd_documents": "x"}}, "Unknown option"),
+        (CHAT, {"vllm_xargs": {"eaacd_request_number": "x"}}, "Unknown option"),
         (CHAT, {"grounding": "report"}, "put it in vllm_xargs"),
         (CHAT, {"use_beam_search": True, "max_tokens": 2}, "needs grounding=off"),
         (GROUND, {"messages": MESSAGES}, "must be the assistant's"),
         (GROUND, {"messages": []}, "must be the assistant's"),
-        (GROUND, {"messages": [*BARE, REPLY]}, "needs a passage"),
-        (GROUND, {"messages": [*BARE, REPLY | {"content": "<doc>a</doc>"}]}, "needs a passage"),
+        (GROUND, {"messages": [*TOO_MANY, REPLY]}, "up to 4,096 sources, not 4,097"),
+        (GROUND, {"messages": [*TOO_LONG, REPLY]}, "up to 2,000,000 characters"),
         (GROUND, {"messages": [*MESSAGES, REPLY | {"content": [{"type": "x"}]}]}, "only text"),
-        (GROUND, {"messages": [*MESSAGES, REPLY | {"content": "a" * 2000}]}, "1024"),
-        (GROUND, {"messages": [*MESSAGES, REPLY | {"content": "a\ud800"}]}, ""),
+        (GROUND, {"messages": [*MESSAGES, REPLY | {"content": "a" * 200_001}]}, "up to 200,000"),
         (GROUND, {"vllm_xargs": {"grounding": "off"}}, "must not be off"),
-        (GROUND, {"vllm_xargs": {"passage": "absent"}}, "not in the rendered prompt"),
         (GROUND, {"vllm_xargs": {"decoding": "dola"}}, "decoding must be one of"),
         (GROUND, {"truncate_prompt_tokens": 9}, "truncate_prompt_tokens"),
         (GROUND, {"hidden_means": "yes"}, "true or false"),
@@ -233,6 +257,13 @@ def test_bad_input_gets_a_400_that_names_the_cause(bot, route, body, cause):
     assert response.status_code == 400 and cause in response.json()["error"]["message"]
 
 
-def test_a_server_with_no_file_says_how_to_get_one(server):
+def test_half_a_character_is_judged_like_any_other(bot):
+    messages = [{"role": "system", "content": "a\ud800"}, REPLY | {"content": "a\ud800"}]
+    sent = json.dumps({"model": bot.model, "messages": messages})
+    response = bot.http.post(GROUND, content=sent, headers={"content-type": "application/json"})
+    assert response.json()["sentences"][0]["citations"][0]["text"] == "a?"
+
+
+def test_a_server_with_no_checker_says_how_to_get_one(server):
     response = server.post(GROUND, messages=[*MESSAGES, REPLY])
-    assert response.status_code == 400 and "eaacd tune --grounding" in response.text
+    assert response.status_code == 400 and "a grounding key in --decoding-config" in response.text

@@ -16,6 +16,7 @@ from eaacd_vllm.cli.tune.grounding.examples import Example
 from eaacd_vllm.cli.tune.grounding.reading import Reading, chat
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.observers.grounding.probe import GroundingModel
+from tests.support.checker import checker_file
 from tests.support.command import refusal_of, run
 from tests.support.offline import offline
 
@@ -65,6 +66,7 @@ def test_a_server_gives_the_scores_that_the_fit_would(tuned, bot, tokenizer, tmp
 
     model, messages = GroundingModel.load(tuned[0] / "fitted.json"), chat("Abba.", "Why?")
     config = {"grounding_model": str(tuned[0] / "fitted.json"), "passage_tag": "doc"}
+    config["grounding_checker"] = checker_file(tmp_path, flags=False)
     letters, options = tokenizer.encode("abXY"), {"grounding": "report"}
     params = SamplingParams(max_tokens=9, seed=0, allowed_token_ids=letters, extra_args=options)
     with offline(bot.model, "plain", decoding_config=config, max_model_len=256) as engine:

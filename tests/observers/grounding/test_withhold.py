@@ -12,6 +12,7 @@ from tests.observers.grounding.asking import (
     COMPLETIONS,
     INVENTED,
     MESSAGES,
+    NOTICE,
     SHIPS,
     SOUND,
     THINKING,
@@ -28,14 +29,17 @@ NAMED = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name"
 
 @pytest.fixture
 def withholding(saying):
-    return lambda text, **options: saying(text, grounding="withhold", **options)
+    """With no notice, unless a test asks for one."""
+    return lambda text, **more: saying(
+        text, **{"grounding": "withhold", "withheld_text": ""} | more
+    )
 
 
 @each_way
 @every_route
-def test_a_flagged_sentence_keeps_only_its_entry(bot, withholding, route, stream):
-    reply = ask(bot, withholding(ANSWER), stream, route)
-    assert (reply.text, reply.spelled) == (f"{SOUND} {SHIPS}", [SOUND, "", SHIPS])
+def test_a_flagged_sentence_keeps_only_its_entry(bot, saying, route, stream):
+    reply = ask(bot, saying(ANSWER, grounding="withhold"), stream, route)
+    assert (reply.text, reply.spelled) == (f"{SOUND} {SHIPS}\n\n{NOTICE}", [SOUND, "", SHIPS])
     assert [each["flagged"] for each in reply.sentences] == [False, True, False]
     assert reply.sentences[1]["start"] == len(SOUND)
     assert "quid" not in json.dumps(reply.parts)
@@ -80,39 +84,102 @@ def test_a_route_of_bare_tokens_loses_them_too(bot, withholding, tokenizer, stre
     assert tokenizer.decode(tokens, skip_special_tokens=True) == f"{SOUND} {SHIPS}"
 
 
-@pytest.mark.parametrize("gap", [" ", "\n", "\n\n", "  "])
-def test_a_sentence_arrives_within_three_tokens_of_its_end(bot, withholding, tokenizer, gap):
-    """Each step takes long enough that the count of generated tokens can be read in between."""
+@pytest.mark.parametrize("gap", [" ", "\n\n"])
+def test_a_sentence_arrives_while_the_next_is_being_written(bot, withholding, gap):
     text, before = "", bot.metric("eaacd_tokens_total")
     body = {"model": bot.model, "messages": MESSAGES, "stream": True}
-    body["vllm_xargs"] = withholding(f"Yes.{gap}Then more", pause=0.25)
+    body["vllm_xargs"] = withholding(f"Fine.{gap}Then {'more ' * 100}", pause=0.1)
     with bot.http.stream("POST", CHAT, json=body) as response:
         for line in (line for line in response.iter_lines() if line.startswith("data: {")):
-            text += json.loads(line[6:])["choices"][0]["delta"]["content"]
-            if "Yes." in text:
+            text += json.loads(line[6:])["choices"][0]["delta"].get("content", "")
+            if text:
                 generated = bot.metric("eaacd_tokens_total") - before
                 break
-    assert generated <= len("Yes.") + 3
+    assert "Fine.".startswith(text) and generated < 100
     bot.wait_for(lambda: not bot.metric("vllm:num_requests_running"))
+
+
+@each_way
+@pytest.mark.parametrize(
+    "question",
+    [
+        "<doc></doc> How long?",
+        "<doc> </doc> How long?",
+        f"<dog>{SHIPS}</dog> How long?",
+        f"<doc>{SHIPS} How long?",
+        "Cite a <doc> by its id. How long?",
+    ],
+    ids=["empty", "blank", "misspelt", "unclosed", "mentioned"],
+)
+@pytest.mark.parametrize("own_tag", [{}, {"passage_tag": "doc"}], ids=["server's", "request's"])
+def test_a_request_with_no_source_is_judged(bot, withholding, question, own_tag, stream):
+    messages = [{"role": "user", "content": question}]
+    reply = ask(bot, withholding(INVENTED, **own_tag), stream, messages=messages)
+    assert (reply.text, reply.choices[-1]["finish_reason"]) == ("I don't know.", "content_filter")
+
+
+@each_way
+@pytest.mark.parametrize(
+    ("answer", "left"),
+    [
+        ("Hello!", "Hello!"),
+        (f"Hello! {INVENTED}", "I don't know."),
+        (f"Hello! {INVENTED} {SHIPS}", f"Hello! {SHIPS}"),
+        (f"\n- {INVENTED}\n\n- {INVENTED}\n", "I don't know."),
+        (f"{INVENTED} [1]", "I don't know."),
+        ('{\n "months": 24,\n "voucher": 75\n}', "I don't know."),
+        (f"```markdown\n{INVENTED}\n```", "I don't know."),
+        (f"{SOUND} [1] {INVENTED} [2]", f"{SOUND} [1]"),
+        (f"- ```bash\n  ls\n  ```\n{INVENTED}", "- ```bash\n  ls\n  ```"),
+        ("Choose plan B\u00a0. It is 7.", "Choose plan B\u00a0."),
+        (f"<think>Or 7.</think>\n\n{SHIPS} {INVENTED}", f"<think>Or 7.</think>\n\n{SHIPS}"),
+        (f"{SOUND} Or 7.</think>{SHIPS}", f"{SOUND}</think>{SHIPS}"),
+        (f"<think>{INVENTED}", "I don't know."),
+    ],
+)
+def test_what_the_customer_gets(bot, withholding, answer, left, stream):
+    reply = ask(bot, withholding(answer, parsers=["", ""]), stream)
+    assert reply.text == left
+    assert all("7" not in text and text == text.strip() for text in reply.spelled)
+
+
+@each_way
+def test_reasoning_that_the_prompt_opened_passes(bot, withholding, stream):
+    options = withholding(f"Or 7.</think>{INVENTED} {SHIPS}")
+    reply = ask(bot, options, stream, COMPLETIONS, prompt=f"{MESSAGES[0]['content']}<think>\n")
+    assert (reply.text, reply.spelled) == (f"Or 7.</think>{SHIPS}", ["", SHIPS])
+
+
+@each_way
+@every_route
+@pytest.mark.parametrize("answer", [ANSWER, INVENTED], ids=["some left", "none left"])
+def test_usage_counts_what_was_generated(bot, withholding, answer, route, stream):
+    body = {"stream_options": {"include_usage": True}} if stream and "completions" in route else {}
+    options = withholding(answer)
+    parts = ask(bot, options, stream, route, **body).parts
+    *_, usage = filter(None, (part.get("response", part).get("usage") for part in parts))
+    assert usage.get("completion_tokens", usage.get("output_tokens")) == len(options["script"])
+    if "prompt_tokens" in usage:
+        assert usage["total_tokens"] == usage["prompt_tokens"] + usage["completion_tokens"]
 
 
 @each_way
 @every_route
 def test_a_reply_that_loses_every_sentence_is_a_decline(bot, withholding, route, stream):
-    reply = ask(bot, withholding(f"{INVENTED} Or 88.", decline_text="Sorry."), stream, route)
+    reply = ask(bot, withholding(f"{INVENTED} Or 78.", decline_text="Sorry."), stream, route)
     assert (reply.text, reply.spelled) == ("Sorry.", ["", ""])
     assert any(word in json.dumps(reply.parts) for word in ("content_filter", '"refusal"'))
 
 
 @each_way
 def test_reasoning_and_tool_calls_pass(bot, withholding, stream):
-    text = f"<think>Say 55. Go.</think>{INVENTED}\n{CALL}"
+    text = f"<think>Say 57. Go.</think>{INVENTED}\n{CALL}"
     reply = ask(bot, withholding(text), stream, tools=TOOLS, **THINKING)
     messages = [choice["delta" if stream else "message"] for choice in reply.choices]
-    assert "".join(message.get("reasoning") or "" for message in messages) == "Say 55. Go."
+    assert "".join(message.get("reasoning") or "" for message in messages) == "Say 57. Go."
     calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
     assert (
-        json.loads("".join(c.get("arguments") or "" for c in calls))["text"] == "It is 99. Or 98."
+        json.loads("".join(c.get("arguments") or "" for c in calls))["text"] == "It is 97. Or 98."
     )
     assert (reply.text, reply.choices[-1]["finish_reason"]) == ("", "tool_calls")
 
@@ -135,11 +202,18 @@ def test_a_request_may_set_the_threshold(bot, withholding):
 
 
 def test_sentences_are_counted(bot, withholding, saying):
-    names = [f"eaacd_{name}_sentences_total" for name in ("judged", "flagged", "withheld")]
+    kinds = "judged", "flagged", "contradicted", "cited", "withheld"
+    names = [f"eaacd_{kind}_sentences_total" for kind in kinds]
     before = [*map(bot.metric, names)]
-    ask(bot, saying(ANSWER))
+    ask(bot, saying(f"{SHIPS} We ship 777."))
     ask(bot, withholding(ANSWER))
-    assert [bot.metric(name) - old for name, old in zip(names, before, strict=True)] == [6, 2, 1]
+    assert [bot.metric(name) - old for name, old in zip(names, before, strict=True)] == [
+        5,
+        2,
+        1,
+        3,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -29,13 +29,15 @@ class Verdict:
     contradicted: bool
     citations: list[Quote]
     conflicts: list[Quote]
+    makes_claim: bool = True  # false for a greeting or an apology
 
     @classmethod
     def of_parts(cls, parts: Sequence["Verdict"]) -> "Verdict":
         worst = max(parts, key=lambda part: (part.unsupported, part.contradicted))
         quotes = [quote for part in parts for quote in part.citations]
         citations = [*dict.fromkeys(quotes)] if all(part.citations for part in parts) else []
-        return cls(worst.unsupported, worst.contradicted, citations, worst.conflicts)
+        makes_claim = any(part.makes_claim for part in parts)
+        return cls(worst.unsupported, worst.contradicted, citations, worst.conflicts, makes_claim)
 
 
 def features(evidence: Evidence, output: "Output") -> NDArray:
@@ -85,7 +87,9 @@ class Checker:
             unsupported, conflicting, makes_claim = log_odds.tolist()
             contradicted = conflicting > 0 and bool(evidence.text)
             conflicts = evidence.quotes if contradicted else []
-            verdicts.append(Verdict(logistic(unsupported), contradicted, [], conflicts))
+            verdicts.append(
+                Verdict(logistic(unsupported), contradicted, [], conflicts, makes_claim > 0)
+            )
             if makes_claim > 0 and output.entailment > 0 and evidence.quotes:
                 citing.append(place)
         # The quotes must entail the claim by themselves, so the model reads them alone.

@@ -80,3 +80,16 @@ CALLS = [
 # What these models' tokenizers would have a token for.
 _MARKER = r"</?｜DSML｜[ a-z_]*calls>|｜DSML｜|<(?!/?｜DSML)[^<>= ]+>|\[[A-Z_]+\]"
 MARKERS = sorted({*re.findall(_MARKER, "".join(CALLS))})
+
+# What some reasoning parser takes for reasoning, and then for the answer's start and end.
+THOUGHTS = [
+    ("<think>", "</think>", ""),
+    ("", "</think>", ""),
+    ("<seed:think>", "</seed:think>", ""),
+    ("<mm:think>", "</mm:think>", ""),
+    ("<think>\n", "\n</think>\n<answer>\n", "\n</answer>"),
+    ("Here is my thought process:", "Here is my response:", ""),
+    ("<|channel>thought\n", "<channel|>", ""),
+    ("<|inner_prefix|>", "<|inner_suffix|>", ""),
+]
+REASONING_MARKERS = sorted({*re.findall(_MARKER, "".join(map("".join, THOUGHTS)))})
