@@ -134,8 +134,8 @@ class Sample:
 
 
 def _bounds(sizes: NDArray, counts: NDArray, found: NDArray, top_ups: int) -> tuple[float, float]:
-    """Wilson's interval for the number of uniform picks that would be as precise, widened to whole
-    replies. A band with no pick could hold anything, and a reply that is marked is certain."""
+    """Wilson's interval for the number of uniform picks that would be as precise, widened by half a
+    mark and to whole replies. A band with no pick could hold anything, and a mark is certain."""
     replies, unseen = int(sizes.sum()), int(sizes[counts == 0].sum())
     sizes, counts, found = (each[counts > 0] for each in (sizes, counts, found))
     fewest, most = found.sum(), (sizes - counts + found).sum()
@@ -147,9 +147,11 @@ def _bounds(sizes: NDArray, counts: NDArray, found: NDArray, top_ups: int) -> tu
         differ = 0 < found.sum() < counts.sum()  # or else nothing shows that the bands do
         ratio = steadied * (1 - steadied) / (value * (1 - value)) if differ else 1
         usual, strict = (NormalDist().inv_cdf(stats.ALPHA / 2 ** (1 + n)) for n in (0, top_ups))
-        wilson = stats.wilson(value, (usual / strict) ** 2 / (spread * ratio).sum())
-        low = min(wilson.low, value * _FEW_EVENTS.get(round(found.sum()), 1))
-        high = max(wilson.high, 1 - (1 - value) * _FEW_EVENTS.get(round((counts - found).sum()), 1))
+        effective, step = (usual / strict) ** 2 / (spread * ratio).sum(), 0.5 / counts.sum()
+        low = stats.wilson(max(0, value - step), effective).low
+        high = stats.wilson(min(1, value + step), effective).high
+        low = min(low, value * _FEW_EVENTS.get(round(found.sum()), 1))
+        high = max(high, 1 - (1 - value) * _FEW_EVENTS.get(round((counts - found).sum()), 1))
         fewest = max(fewest, math.floor(low * sizes.sum()))
         most = min(most, math.ceil(high * sizes.sum()))
     return float(fewest / replies), float((most + unseen) / replies)

@@ -33,9 +33,10 @@ def test_the_interval_holds_however_poor_the_scores(rate, kind):
     found = [sample_of(scores, random).rate(made_up) for _ in range(500)]
     assert np.mean([each.low <= rate <= each.high for each in found]) >= 0.93
     assert np.mean([each.value for each in found]) == pytest.approx(rate, abs=0.008)
-    uniform = stats.wilson(rate, 50)
     if kind == "useful":
-        assert np.mean([each.high - each.low for each in found]) < uniform.high - uniform.low
+        uniform = (Sample([survey.Band(700, random.choice(700, 50, False))]) for _ in found)
+        widths = [np.ptp(each.interval(made_up)) for each in uniform]
+        assert np.mean([each.high - each.low for each in found]) < np.mean(widths)
 
 
 def test_a_gate_seldom_passes_a_log_over_its_limit_though_the_user_marks_until_it_decides():
