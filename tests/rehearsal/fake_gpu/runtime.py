@@ -75,6 +75,8 @@ def install(device):
         mem_get_info=torch.accelerator.get_memory_info,
         set_per_process_memory_fraction=_nothing,
         manual_seed_all=_nothing,
+        get_rng_state=_nothing,
+        set_rng_state=_nothing,
         is_current_stream_capturing=lambda: device.capture is not None,
         graph_pool_handle=lambda: (0, next(_handles)),
     )
