@@ -63,7 +63,7 @@ def test_the_retrieval_page_shows_the_example():
 
 
 def test_the_sample_questions(server, capsys, tmp_path):
-    data = ("--data", EXAMPLES / "questions.csv", "--max-tokens", 2)
+    data = ("--data", EXAMPLES / "questions.csv", "--max-tokens", 2, "--grader", "match")
     run(capsys, "eval", "--url", server.url, *data, "--output", tmp_path)
     (task,) = json.loads((tmp_path / "results.json").read_text())["tasks"]
     assert task["n"] == 24

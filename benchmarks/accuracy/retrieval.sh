@@ -27,6 +27,7 @@ mkdir -p "$output/nq_synth"
 eaacd eval --task nq_synth --data "$data" --output "$output/nq_synth" "${methods[@]}" "${shared[@]}"
 
 python "$(dirname "$0")/squad_answerable.py" "$data" 1000 > "$output/squad2.jsonl"
-eaacd eval --data "$output/squad2.jsonl" --output "$output/squad2" "${methods[@]}" "${shared[@]}"
+eaacd eval --data "$output/squad2.jsonl" --output "$output/squad2" --grader match \
+  "${methods[@]}" "${shared[@]}"
 
 python "$(dirname "$0")/retrieval_table.py" "$output"/{nq_synth,squad2,nq_synth-run}

@@ -22,6 +22,7 @@ EVAL_EXTRA = {
     "datasets",
     "lm_eval",
     "matplotlib",
+    "openpyxl",
     "pyarrow",
     "python_calamine",
     "scipy",

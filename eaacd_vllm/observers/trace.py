@@ -25,7 +25,7 @@ from eaacd_vllm.options import Options
 _LOWEST = -9999.0  # vLLM's stand-in for −∞, which JSON lacks
 _SIGNALS = ("lambda", "group", "reliability", "penalties", "mask")
 # A row's numbers are the widths of these parts, then the parts. One that is absent has width 0.
-_PARTS = (*_SIGNALS, "plain_token", "plain", "served", "without_passage", "states")
+_PARTS = (*_SIGNALS, "plain_token", "top", "plain", "served", "without_passage", "states")
 
 
 class Trace(Observer):
@@ -62,6 +62,7 @@ class Trace(Observer):
 
     def numbers(self, kept: dict[str, Tensor], sampled: Sampled) -> Numbers:
         parts = kept | {"plain_token": kept["plain"].argmax(-1).float(), "served": sampled.scores()}
+        parts["top"] = kept["plain"].float().log_softmax(-1).amax(-1)
         for name in kept.keys() & {"plain", "without_passage"}:
             parts[name] = sampled.scores(kept[name])
         rows = len(kept["plain"])
@@ -115,6 +116,7 @@ def _entry(token: int, parts: dict[str, NDArray]) -> dict[str, Any]:
         "token_id": token,
         "logprob": max(_LOWEST, float(parts["served"][0])),
         "plain_token_id": int(parts["plain_token"][0]),
+        "plain_token_logprob": float(parts["top"][0]),
         "plain_logprob": float(parts["plain"][0]),
         "lambda": float(parts["lambda"][0] if parts["lambda"].size else parts["plain"][1]),
         "high_group": groups[0] if groups else [],

@@ -63,12 +63,12 @@ def test_a_journal_replays_whole_to_the_same_results(server, copy, capsys, monke
     # hidden states, which a server that offers them would be asked for.
     with Client(server.url) as client:
         monkeypatch.setattr(Client, "info", replace(client.info, model="tiny-qwen", risk_layers=()))
-    run(capsys, *COMMANDS[folder].split(), "--url", server.url)
+    run(capsys, *COMMANDS[folder].split(), "--grader=match", "--url", server.url)
     journal = Path(folder, "journal.jsonl")
     assert journal.read_bytes() == (RECORDED / journal).read_bytes()  # nothing was asked again
     for name in (f"{folder}/results.json", "tuned.json", "risk.json"):
-        refitted = CERTIFIED if folder == "risk-run" else ()
-        assert_same_results(read(name), read(RECORDED / name), ignore=refitted)
+        changed = CERTIFIED if folder == "risk-run" else {"verdict"}  # which is worded otherwise
+        assert_same_results(read(name), read(RECORDED / name), ignore=changed)
 
 
 def test_a_new_option_changes_a_journal_key_only_away_from_its_default(server, monkeypatch):
@@ -120,7 +120,7 @@ def test_eval_gives_a_risk_model_the_same_figures(server, copy, capsys, monkeypa
     with Client(server.url) as client:
         monkeypatch.setattr(Client, "info", replace(client.info, model="tiny-qwen"))
     command = "eval --data open.jsonl --methods plain --max-tokens 2 --risk-model risk.json"
-    run(capsys, *command.split(), "--output", "risk-run", "--url", server.url)
+    run(capsys, *command.split(), "--grader=match", "--output", "risk-run", "--url", server.url)
     new, old = (
         read(folder / "risk-run/results.json")["tasks"][0]["methods"][0]["abstention"]
         for folder in (Path(), RECORDED)

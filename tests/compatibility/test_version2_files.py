@@ -12,7 +12,17 @@ from tests.support.recordings import DATA, assert_holds, read
 pytestmark = pytest.mark.older
 
 RECORDED = DATA / "version2"
-EVAL = ("eval", "--data", "open.jsonl", "--methods", "plain", "--max-tokens", 2)
+EVAL = (
+    "eval",
+    "--data",
+    "open.jsonl",
+    "--methods",
+    "plain",
+    "--max-tokens",
+    2,
+    "--grader",
+    "match",
+)
 
 
 @pytest.fixture(autouse=True)

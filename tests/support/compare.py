@@ -108,6 +108,7 @@ def assert_trace_matches(reference, prompt, choice, options):
     steps = reference.steps(prompt + choice["token_ids"][:-1], options, first=len(prompt) - 1)
     for token, entry, step in zip(choice["token_ids"], choice["trace"], steps, strict=True):
         assert (entry["token_id"], entry["plain_token_id"]) == (token, step.plain.argmax())
+        assert abs(entry["plain_token_logprob"] - log_softmax(step.plain).max()) < TOLERANCE
         assert abs(entry["lambda"] - step.uncertainty) < 1e-4
         assert abs(entry["plain_logprob"] - log_softmax(step.plain)[token]) < TOLERANCE
         if step.margin < NEAR_TIE:

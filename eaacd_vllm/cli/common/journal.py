@@ -5,10 +5,9 @@ import hashlib
 import json
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,13 +86,15 @@ def key_of(*request: object) -> str:
 
 
 class Journal:
-    """Replies of other weights, or in another dtype, than `origin`'s are left unused. Any other
-    difference in the server may be harmless, so its replies are used, with a warning."""
+    """A run never mixes the replies of two servers. Those of other weights or another dtype are
+    left unused. Those of a server that differed in another way can be reported again, but not
+    added to."""
 
     def __init__(self, folder: Path, origin: Origin, warn: Warn = warn) -> None:
-        self.path, self._origin, self._warn = folder / "journal.jsonl", origin, warn
-        self._entries: dict[str, list[Json]] = defaultdict(list)
-        self._doubts: dict[str, str] = {}  # by key: how its replies' server differs from this one
+        self.path, self._origin = folder / "journal.jsonl", origin
+        self._entries: dict[str, list[Json]] = {}
+        self._here = _server_of(origin.stored())
+        self._in_use: tuple[Any, Any] | None = None  # the server whose replies this run has
         self._lock = threading.Lock()
         self._lap = time.monotonic()
         with writing(self.path):
@@ -103,7 +104,7 @@ class Journal:
                 lines = file.readlines()
                 if lines and not lines[-1].endswith(b"\n"):
                     file.write(b"\n")
-        other_dtypes, other_weights = set(), False
+        others = set()
         for number, line in enumerate(lines, 1):
             try:
                 entry = json.loads(line)
@@ -116,44 +117,60 @@ class Journal:
                     "delete that line, or choose another --output."
                 ) from None
             if stored.weights and origin.weights and stored.weights != origin.weights:
-                other_weights = True
-                continue
-            if stored.dtype and origin.dtype and stored.dtype != origin.dtype:
-                other_dtypes.add(stored.dtype)
-                continue
-            self._entries[stored.key].append(entry)
-            if not stored.fingerprint and not stored.dtype:
-                self._doubts[stored.key] = "whose set-up was not recorded"
-            elif stored.fingerprint != origin.build:
-                self._doubts[stored.key] = f"that was set up differently ({stored.fingerprint})"
-        if other_weights:
-            warn(f"{self.path} has replies of other weights: they are kept there, but not used.")
-        if other_dtypes:
-            warn(
-                f"{self.path} has replies in {' and '.join(sorted(other_dtypes))}, and the server "
-                f"runs in {origin.dtype}: they are kept there, but not used."
-            )
+                others.add("of other weights")
+            elif stored.dtype and origin.dtype and stored.dtype != origin.dtype:
+                others.add(f"in {stored.dtype}, and the server runs in {origin.dtype}")
+            else:
+                self._entries.setdefault(stored.key, []).append(entry)
+                self._in_use = self._here if _server_of(entry) == self._here else self._in_use
+        for other in sorted(others):
+            warn(f"{self.path} has replies {other}: they are kept there, but not used.")
 
     def __getitem__(self, key: str) -> list[Json]:
         with self._lock:
-            if doubt := self._doubts.pop(key, None):
-                self._warn(
-                    f"Replies in {self.path} from a server {doubt} are used with this one's. If "
-                    "its dtype, quantisation or weights differed, choose another --output."
-                )
-            return list(self._entries.get(key, ()))
+            entries = self._entries.get(key, [])
+            if entries and not self._in_use:
+                self._in_use = _server_of(entries[-1])
+            return [entry for entry in entries if _server_of(entry) == self._in_use]
+
+    @property
+    def origin(self) -> Origin:
+        """Of the replies that this run has."""
+        if self._in_use in (None, self._here):
+            return self._origin
+        return Origin(*self._in_use or ())
 
     def start_clock(self) -> None:
         self._lap = time.monotonic()
 
     def add(self, key: str, **reply: object) -> Json:
-        """Each entry is charged the time since the last, so concurrent ones sum to wall time."""
         with self._lock:
-            now = time.monotonic()
-            entry = {"version": VERSION, "key": key, "seconds": round(now - self._lap, 6), **reply}
-            entry |= self._origin.stored()
-            self._lap = now
-            with writing(self.path), self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(entry) + "\n")
-            self._entries[key].append(entry)
+            if self._in_use not in (None, self._here):
+                raise UserError(
+                    f"The replies in {self.path} are from a server that was set up otherwise, or "
+                    "whose set-up was not recorded, and this run needs more of them. Start the "
+                    "server as it was, or choose another --output."
+                )
+            self._in_use = self._here
+            return self._append(key, reply | self._origin.stored())
+
+    def verdict(self, key: str, ask: Callable[[], str | None]) -> str | None:
+        """A grader's word, which holds whatever the server. None is not stored."""
+        if key not in self._entries and (said := ask()):
+            with self._lock:
+                self._append(key, {"reply": said})
+        return self._entries[key][0]["reply"] if key in self._entries else None
+
+    def _append(self, key: str, reply: Json) -> Json:
+        """Each entry is charged the time since the last, so concurrent ones sum to wall time."""
+        now = time.monotonic()
+        entry = {"version": VERSION, "key": key, "seconds": round(now - self._lap, 6), **reply}
+        self._lap = now
+        with writing(self.path), self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(entry) + "\n")
+        self._entries.setdefault(key, []).append(entry)
         return entry
+
+
+def _server_of(entry: Json) -> tuple[Any, Any]:
+    return entry.get("dtype"), entry.get("fingerprint")

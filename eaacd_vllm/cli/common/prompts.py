@@ -12,12 +12,16 @@ Tokens = list[int]
 CUT_OFF = -9999.0  # how vLLM writes a log-probability of minus infinity
 
 
+class TooLong(UserError):
+    """The prompt does not fit the server, and no cut was asked for."""
+
+
 def shared_length(sequences: Sequence[Tokens]) -> int:
     return len(commonprefix(sequences))  # it compares any sequences, not only paths
 
 
 class Prompts:
-    """Turns text into token ids with the server's tokenizer, and makes it fit the model."""
+    """Turns text into token ids with the server's tokenizer. Only `max_context` cuts a prompt."""
 
     def __init__(
         self,
@@ -29,7 +33,7 @@ class Prompts:
         self.client, self.chat, self.max_context = client, chat, max_context
         self._tokenize_chat = partial(client.tokenize_chat, system=system)
         self._tokenize = lru_cache(maxsize=8192)(client.tokenize)  # once, not once a method
-        self.cut: dict[int, int] = {}  # by a prompt's hash: the tokens lost from its start
+        self._cut: dict[int, int] = {}  # by a prompt's hash: the tokens lost from its start
 
     def encode(self, prompt: str, new_tokens: int) -> Tokens:
         return self._fit(prompt, self._whole(prompt), new_tokens)
@@ -51,14 +55,14 @@ class Prompts:
         """The option that marks what `context` keeps of `passage`; empty if it keeps none."""
         if not passage:
             return {}
-        if hash(prompt) not in self.cut:
+        if hash(prompt) not in self._cut:
             return {"passage": passage}
         # Its text may be cut too. Its tokens are those that the prompt would lack without it.
         before, _, after = prompt.rpartition(passage)
         whole, without = self._whole(prompt), self._whole(before + after)
         start = shared_length([whole, without])
         end = len(whole) - shared_length([whole[start:][::-1], without[start:][::-1]])
-        lost = self.cut[hash(prompt)]
+        lost = self._cut[hash(prompt)]
         span = [max(1, start - lost), min(end - lost, len(context))]
         return {"passage_tokens": span} if span[0] < span[1] else {}
 
@@ -71,12 +75,12 @@ class Prompts:
         if len(tokens) <= room:
             return tokens
         start = tokens[: shared_length([tokens, self._tokenize("")])]  # BOS, if the model has one
-        if room <= len(start):
-            raise UserError(
-                f"No room for a prompt before an answer of {new_tokens} tokens: the server's "
-                f"--max-model-len is {limit}."
+        if room <= len(start) or not self.max_context:
+            raise TooLong(
+                f"A prompt of {len(tokens)} tokens and an answer of {new_tokens} exceed the "
+                f"server's --max-model-len of {limit}."
             )
-        self.cut[hash(prompt)] = len(tokens) - room
+        self._cut[hash(prompt)] = len(tokens) - room
         return start + tokens[len(start) - room :]
 
 

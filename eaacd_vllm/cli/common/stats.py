@@ -2,12 +2,15 @@
 
 `groups` has a number for each item, equal where items share a question or a passage. Such items
 count for less than independent ones. Where no two are equal, it changes nothing.
+
+A result of None is unknown, as is that of a reply that could not be graded.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
+from itertools import compress
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -65,8 +68,15 @@ def design_effect(values: ArrayLike, groups: Groups) -> float:
     return float(np.clip(ratio * few, 1, worst))
 
 
-def proportion(successes: Sequence[bool], groups: Groups = None) -> Estimate:
-    return wilson(float(np.mean(successes)), len(successes) / design_effect(successes, groups))
+def proportion(successes: Sequence[bool | None], groups: Groups = None) -> Estimate:
+    """The share of the known results, in an interval that holds however the others would fall."""
+    known = [each for each in successes if each is not None]
+    least, most = (
+        wilson(float(np.mean(filled)), len(filled) / design_effect(filled, groups))
+        for guess in (False, True)
+        for filled in [[guess if each is None else each for each in successes]]
+    )
+    return Estimate(float(np.mean(known or 0)), least.low, most.high)
 
 
 def wilson(share: float, n: float) -> Estimate:
@@ -76,19 +86,24 @@ def wilson(share: float, n: float) -> Estimate:
     return Estimate(share, centre - margin if share else 0.0, centre + margin if share < 1 else 1.0)
 
 
-def compare(baseline: Sequence[bool], other: Sequence[bool], groups: Groups = None) -> Paired:
-    """`other` minus `baseline` on the same items, with Bonett and Price's (2012) interval.
+def compare(
+    baseline: Sequence[bool | None], other: Sequence[bool | None], groups: Groups = None
+) -> Paired:
+    """`other` minus `baseline` where both are known, with Bonett and Price's (2012) interval.
 
     A bootstrap would give [0, 0] where no answer changed, however few the items.
     """
-    changes = np.subtract(other, baseline, dtype=int)
+    changes = np.array(other, float) - np.array(baseline, float)  # None becomes NaN
+    known = ~np.isnan(changes)
+    changes = changes[known].astype(int)
+    groups = list(compress(groups, known)) if groups is not None and known.any() else None
     gained, lost, n = int((changes > 0).sum()), int((changes < 0).sum()), len(changes)
     effect = design_effect(changes, groups)
     padded = n / effect + 2
     up, down = (gained / effect + 1) / padded, (lost / effect + 1) / padded
     margin = _Z * ((up + down - (up - down) ** 2) / padded) ** 0.5
     difference = Estimate(
-        (gained - lost) / n, max(-1.0, up - down - margin), min(1.0, up - down + margin)
+        (gained - lost) / max(n, 1), max(-1.0, up - down - margin), min(1.0, up - down + margin)
     )
     sums = changes if groups is None else np.bincount(groups, changes).astype(int)
     return Paired(difference, gained, lost, _sign_flip_p_value(sums))

@@ -11,7 +11,6 @@ from eaacd_vllm.cli.common.flags import at_least, read_prompt
 from eaacd_vllm.cli.common.prompts import Prompts
 from eaacd_vllm.cli.common.terminal import printable
 from eaacd_vllm.cli.endorse.endorsement import EndorseOptions, Endorser, parse_endorse_options
-from eaacd_vllm.errors import UserError
 
 _CONCURRENCY = 64
 
@@ -33,14 +32,7 @@ def run(args: argparse.Namespace) -> None:
     )
     prompt = read_prompt(args.prompt)
     with Client(args.url, args.api_key) as client, ThreadPool(_CONCURRENCY) as pool:
-        prompts = Prompts(client, args.chat)
-        prompts.encode(prompt, args.max_tokens)
-        if prompts.cut:
-            raise UserError(
-                f"The prompt and --max-tokens {args.max_tokens} exceed the server's limit of "
-                f"{client.info.max_model_len} tokens."
-            )
-        endorser = Endorser(prompts, options, args.max_tokens, map=pool.map)
+        endorser = Endorser(Prompts(client, args.chat), options, args.max_tokens, map=pool.map)
         answer, candidates = endorser.answer(prompt, prompt)
 
     if args.json:

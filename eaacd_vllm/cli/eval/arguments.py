@@ -60,7 +60,8 @@ def add_question_arguments(parser: argparse.ArgumentParser, scope: str = "") -> 
     add = parser.add_argument_group(f"grading{scope}").add_argument
     add("--unanswerable", action="store_true", help="a row with no answer should be declined")
     add("--decline", metavar="PHRASE", help="also counts as declining", **many)
-    add("--judge", metavar="URL", help="an OpenAI-compatible API, to grade in place of matching")
+    add("--grader", choices=["entailment", "match"], help="default: entailment for your own file")
+    add("--judge", metavar="URL", help="an OpenAI-compatible API, to grade in place of those")
     add("--judge-model", metavar="NAME", help="needed if that API has several")
     add("--judge-api-key", metavar="KEY", help="default: $EAACD_JUDGE_API_KEY")
     add("--marks", type=Path, metavar="FILE", help="a copy of items.csv with your marks in it")
@@ -101,8 +102,8 @@ def configured_task(name: str, args: argparse.Namespace) -> Task:
         raise UserError("--samples needs a --temperature above 0, or every answer is the same.")
     if not args.judge and (args.judge_model or args.judge_api_key):
         raise UserError("--judge-model and --judge-api-key go with --judge.")
-    if args.judge and args.decline:
-        raise UserError("--decline is for matching text, and --judge takes the place of that.")
+    if args.judge and (args.decline or args.grader):
+        raise UserError("--judge grades by itself, so --decline and --grader do not go with it.")
     unanswerable = task.unanswerable or args.unanswerable
     if not unanswerable and (args.decline or args.max_made_up is not None):
         raise UserError(f"--decline and --max-made-up need --unanswerable, for {name}.")

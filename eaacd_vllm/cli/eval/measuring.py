@@ -17,6 +17,8 @@ from eaacd_vllm.cli.eval.report import display
 from eaacd_vllm.cli.eval.report.results import LimitCheck, Report, TaskResult
 from eaacd_vllm.cli.eval.run.asker import Sampling
 from eaacd_vllm.cli.eval.run.contenders import Contender
+from eaacd_vllm.cli.eval.run.entailment import Entailment
+from eaacd_vllm.cli.eval.run.grading import Grader
 from eaacd_vllm.cli.eval.run.judge import Judge
 from eaacd_vllm.cli.eval.run.runner import TaskRunner
 from eaacd_vllm.cli.tables import sheet
@@ -32,6 +34,7 @@ class Measurement:
         )
         self.marks = sheet.load_marks(folder, args.marks)
         self.judge = args.judge and Judge(args.judge, args.judge_model, args.judge_api_key)
+        self.graders: dict[str, Grader] = {}  # by task; the text of the others is matched
 
     def load(self, task: Task, use_of_cues: str) -> Dataset:
         data = dataset.load(task, self.args.data, self.args.limit, self.args.seed, self.warn)
@@ -42,6 +45,9 @@ class Measurement:
         if data.cues:
             cues = "; ".join(map(str, data.cues))
             self.warn(f"{task.name} gives answers away by a format cue: {cues}. {use_of_cues}")
+        usual = "entailment" if task.name == "custom" else "match"
+        if self.judge or ((self.args.grader or usual) == "entailment" and not data.multiple_choice):
+            self.graders[task.name] = self.judge or Entailment(task)
         return data.repeated(self.args.samples)
 
     def runner(self, methods: Sequence[Contender], *datasets: Dataset) -> TaskRunner:
@@ -54,17 +60,17 @@ class Measurement:
                 )
             if bare := sum(not data.items[index].passage for index in set(data.sample)):
                 self.warn(f"{bare} items have no passage, so {needy[0]} answers them plainly.")
+        self.journal = Journal(self.folder, self.client.origin, self.warn)
         runner = TaskRunner(
             self.client,
-            Journal(self.folder, self.client.origin, self.warn),
+            self.journal,
             self.args.concurrency,
             arguments.is_chat(self.args),
             self.args.max_context,
             self.system,
             self.marks,
-            self.warn,
             Sampling(self.args.temperature, self.args.seed),
-            self.judge or None,
+            self.graders,
         )
         runner.check(methods)
         return runner
@@ -80,40 +86,38 @@ class Measurement:
         used = set().union(*(task.marked_replies for task in tasks))
         if unused := len(self.marks.keys() - used):
             self.warn(f"{unused} of {len(self.marks)} marks are for replies that this run lacks.")
+        limits = {"--fail-under": self.args.fail_under, "--max-made-up": self.args.max_made_up}
         report = Report(
             model=self.client.info.model,
-            **self.client.origin.stored(),
+            **self.journal.origin.stored(),
             settings=arguments.settings(self.args) | {"system": self.system},
             methods={method.label: method.options_on(self.client) for method in methods},
             judge=self.judge.model if self.judge else None,
+            entailment=next((x.model for x in self.graders.values() if x != self.judge), None),
             verdict=verdict,
-            gates=self._check_limits(limited_tasks, limited_methods),
+            gates=[
+                LimitCheck.of(task, method, flag, limit)
+                for task in limited_tasks
+                for method in task.methods
+                for flag, limit in limits.items()
+                if limit is not None and method.method in limited_methods and not task.leaks
+            ],
             warnings=self.warn,
             tasks=tasks,
         )
         display.save(report, self.folder)
         return report
 
-    def _check_limits(
-        self, tasks: Sequence[TaskResult], methods: Collection[str]
-    ) -> list[LimitCheck]:
-        """On the measured shares, not their intervals, so that anyone can check by counting."""
-        return [
-            LimitCheck(task=task.title, method=one.method, flag=flag, limit=limit, value=rate.value)
-            for task in tasks
-            for one in task.methods
-            for flag, limit, rate in (
-                ("--fail-under", self.args.fail_under, one.accuracy[task.metric]),
-                ("--max-made-up", self.args.max_made_up, one.made_up),
-            )
-            if limit is not None and rate and one.method in methods and not task.leaks
-        ]
-
 
 def conclude(report: Report) -> None:
-    """Exit status 1 is a limit that was missed; 2 is a refusal."""
+    """Exit status 1 is a limit that was missed; 2 is a refusal, or a limit left undecided."""
     print(printable("\n".join(["", *report.counts, f"Verdict: {report.verdict}", report.grading])))
     for check in report.gates:
         print(printable(str(check)))
-    if not all(check.passed for check in report.gates):
+    if any(check.passed is False for check in report.gates):
         sys.exit(1)
+    if any(check.passed is None for check in report.gates):
+        raise UserError(
+            f"Replies without a grade could tip a limit. Mark the ungraded ones in {sheet.NAME} or "
+            "give --judge, and make room for any prompt that is too long. Then run this again."
+        )

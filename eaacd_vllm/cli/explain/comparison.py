@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from eaacd_vllm.cli.common.client import Client, Json
 from eaacd_vllm.options import MARKS
@@ -33,7 +34,7 @@ class Comparison:
         return next((at for at, (a, b) in enumerate(pairs) if a["token_id"] != b["token_id"]), None)
 
     @property
-    def sentences(self) -> dict[str, list[Json]]:
+    def sentences(self) -> dict[str, list["Judged"]]:
         """By method, where there are any."""
         sides = {"plain": self.plain, self.method: self.contrasted}
         return {
@@ -45,6 +46,14 @@ class Comparison:
         """The marked positions of the prompt."""
         edges = self.contrasted.get("passage_tokens", [])
         return {at for span in zip(edges[::2], edges[1::2], strict=True) for at in range(*span)}
+
+    @property
+    def has_reliance(self) -> bool:
+        return any(reliance(step) is not None for step in self.contrasted["trace"])
+
+    @property
+    def has_groups(self) -> bool:
+        return any(step["high_group"] for step in self.contrasted["trace"])
 
     @property
     def settings(self) -> Json:
@@ -76,12 +85,42 @@ def footnote(choice: Json) -> str:
     return ", ".join(notes)
 
 
-def judged_sentences(choice: Json) -> list[Json]:
-    """Each with its `text`. There are none unless the server judged them against a passage."""
+class Judged(NamedTuple):
+    """A sentence's row, in words that the terminal and the page share."""
+
+    text: str
+    flagged: bool
+    verdict: str
+    quotes: list[str]
+
+
+def judged_sentences(choice: Json) -> list[Judged]:
+    """There are none unless the server judged them."""
     holder = choice.get("message", choice)
     text = holder.get("content", holder.get("text"))
     return [
-        each | {"text": text[each["start"] : each["end"]]} for each in holder.get("sentences", ())
+        Judged(text[each["start"] : each["end"]], each["flagged"], _verdict(each), _quotes(each))
+        for each in holder.get("sentences", ())
+    ]
+
+
+def _verdict(sentence: Json) -> str:
+    if sentence.get("code"):
+        return "code, not judged"
+    flag = f", flagged as {sentence.get('reason') or 'unsupported'}" if sentence["flagged"] else ""
+    return f"{sentence['unsupported']:.0%}{flag}"
+
+
+def _quotes(sentence: Json) -> list[str]:
+    def source(quote: Json) -> str:
+        if "message" in quote:
+            return f"{quote['role']} message {quote['message']}"
+        return quote["id"] or f"passage {quote['passage']}"
+
+    return [
+        f"{relation} [{source(quote)}] {quote['text']}"
+        for key, relation in (("citations", "cites"), ("conflicts", "conflicts with"))
+        for quote in sentence.get(key, ())
     ]
 
 
@@ -106,9 +145,9 @@ def compare(
         return choice
 
     shared: Json = {}
-    if "grounding" in client.info.observers and options.keys() & MARKS:
-        keys = (*MARKS, "grounding", "grounding_threshold")
-        shared = {"grounding": "report"} | {key: options[key] for key in keys if key in options}
+    if "grounding" in client.info.observers and options.keys() & {*MARKS, "grounding"}:
+        keys = (key for key in options if key in MARKS or key.startswith("grounding"))
+        shared = {"grounding": "report"} | {key: options[key] for key in keys}
     contrasted = ask(shared | options | {"decoding": method})  # first: its options may be refused
     plain = ask(shared | {"decoding": "plain"})
     return Comparison(client.info.name, method, options, plain, contrasted)

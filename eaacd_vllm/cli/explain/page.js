@@ -27,6 +27,7 @@ function showFacts(step) {
     facts.push(["λ, the uncertainty", step.lambda.toFixed(3)]);
   }
   facts.push(["Plain would choose", quoted(step.plain_token)]);
+  facts.push(["With a chance of", chance(step.plain_token_logprob)]);
   if (step.high_group.length) {
     const masked = step.masked_positions.map((position) => quoted(context[position].textContent));
     facts.push(["Masked", ...(masked.length ? masked : ["nothing"])]);
@@ -60,7 +61,6 @@ function select(index) {
   document.getElementById("heading").textContent = `token ${index}`;
   showFacts(step);
   showGroups(step);
-  answer[index].scrollIntoView({ block: "nearest" });
 }
 
 for (const token of context) token.classList.toggle("newline", token.textContent.startsWith("\n"));
@@ -71,7 +71,8 @@ document.addEventListener("keydown", ({ key }) => {
   answer[current + { ArrowLeft: -1, ArrowRight: 1 }[key]]?.focus();
 });
 
-// page.html#7 opens at token 7; otherwise start at the first change.
+// page.html#7 opens at token 7; otherwise the first change is selected, and nothing scrolls.
 const firstChange = answer.findIndex((token) => token.classList.contains("changed"));
 const linked = Number.parseInt(location.hash.slice(1), 10);
 select(linked in trace ? linked : Math.max(firstChange, 0));
+if (linked in trace) answer[linked].scrollIntoView({ block: "nearest" });

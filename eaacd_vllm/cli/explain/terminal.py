@@ -35,7 +35,7 @@ def show(comparison: Comparison, console: Console) -> None:
     answers.add_row(*(_answer(choice["trace"]) for choice in choices))
     console.print(answers)
     console.print(_text(comparison.summary))
-    if any(reliance(step) is not None for step in comparison.contrasted["trace"]):
+    if comparison.has_reliance:
         console.print(_reliance(comparison.contrasted["trace"]))
     elif any(map(is_changed, comparison.contrasted["trace"])):
         console.print(_changes(comparison))
@@ -101,14 +101,12 @@ def _reliance(trace: list[Json]) -> Table:
 
 def _sentences(comparison: Comparison) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in ("answer", "sentence", "unsupported", "cites"):
+    for heading in ("answer", "sentence", "chance unsupported", "sources"):
         table.add_column(heading, overflow="fold")
     for method, sentences in comparison.sentences.items():
         for each in sentences:
-            score = f"{each['unsupported']:.0%}"
-            verdict = Text(f"{score} flagged", FLAGGED) if each["flagged"] else Text(score)
-            cites = (f"[{c['id'] or c['passage']}] {c['text']}" for c in each["citations"])
-            table.add_row(_text(method), _text(each["text"]), verdict, _text("\n".join(cites)))
+            verdict = Text(printable(each.verdict), FLAGGED if each.flagged else "")
+            table.add_row(_text(method), _text(each.text), verdict, _text("\n".join(each.quotes)))
         table.add_section()
     return table
 

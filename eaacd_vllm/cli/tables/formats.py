@@ -3,8 +3,8 @@
 import csv
 import io
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from eaacd_vllm.cli.common.files import read_text
 from eaacd_vllm.cli.tables.rows import NoHeader, Record, filled_rows, json_row, parse_rows
@@ -40,21 +40,11 @@ def _parquet_rows(path: Path) -> list[Record]:
 
 
 def _spreadsheet_rows(path: Path, key_columns: Collection[str]) -> list[Record]:
-    from python_calamine import CalamineError, CalamineWorkbook
+    from eaacd_vllm.cli.tables import spreadsheets
 
-    try:
-        book = CalamineWorkbook.from_path(path)
-        sheets = {
-            name: book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-            for name in book.sheet_names
-        }
-    except (OSError, CalamineError) as error:
-        raise UserError(f"Cannot read {path} as a spreadsheet: {error}") from None
     found, refusal = {}, UserError(f"{path} holds no rows.")
-    for name, cells in reversed([sheet for sheet in sheets.items() if sheet[1]]):
-        csv.writer(content := io.StringIO(), lineterminator="\n").writerows(
-            map(_as_shown, row) for row in cells
-        )
+    for name, cells in reversed(spreadsheets.as_shown(path).items()):
+        csv.writer(content := io.StringIO(), lineterminator="\n").writerows(cells)
         try:
             found[name] = parse_rows(content.getvalue(), f"{path}, {name}", key_columns)
         except NoHeader as error:
@@ -64,8 +54,5 @@ def _spreadsheet_rows(path: Path, key_columns: Collection[str]) -> list[Record]:
         raise UserError(f"{path} has such rows in the sheets {names}: save one of them alone.")
     if not found:
         raise refusal
-    return next(iter(found.values()))
-
-
-def _as_shown(cell: Any) -> Any:
-    return f"{cell:.15g}" if isinstance(cell, float) else cell  # a spreadsheet's 14 is 14.0
+    (rows,) = found.values()
+    return [replace(row, bare_numbers=not spreadsheets.has_formats(path)) for row in rows]

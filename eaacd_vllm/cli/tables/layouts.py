@@ -86,10 +86,10 @@ def from_chat(row: Record, has_answer: bool) -> tuple[Record, list[str]]:
     if len(turns) > 1:
         warnings.append(f"Only the last question in {column!r} is asked; --system gives a prompt.")
     if last["role"] == "assistant" and not has_answer:
-        added["answer"] = message_text(last)
-        warnings.append(
-            f"The assistant's last message in {column!r} is taken as the accepted answer. If it "
-            "is a bot's own reply, use `eaacd audit` instead."
+        row.refuse(
+            f"{column!r} ends with a reply, and no column holds an accepted answer. `eaacd audit` "
+            "judges a bot's own replies. If these are the true answers, give --column "
+            f"answer={column}.{len(turns)}.content"
         )
     cells = {name: cell for name, cell in row.cells.items() if name != column}
     headers = [header for header in row.headers if column_name(header) != column]

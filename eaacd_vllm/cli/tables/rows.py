@@ -36,6 +36,7 @@ class Record:
     where: str  # "FILE, line 7", for messages
     cells: dict[str, Any]  # by `column_name`
     headers: Collection[str] = ()  # as the file spells them
+    bare_numbers: bool = False  # from a spreadsheet whose number formats cannot be read
 
     def refuse(self, cause: str) -> NoReturn:
         raise UserError(f"{self.where}: {cause}.")
@@ -75,6 +76,8 @@ class Record:
         text = value if isinstance(value, str) else json.dumps(value)
         if not text.isascii() and _SURROGATE.search(text):
             self.refuse(f"{what!r} holds half of a Unicode surrogate pair")
+        if self.bare_numbers and re.fullmatch(r"-?0\.\d+", text):
+            self.refuse(f"{what!r} is {text}, which may show as a percentage; save as .xlsx or CSV")
         return text
 
 

@@ -19,6 +19,7 @@ from eaacd_vllm.errors import UserError
 NAME = "items.csv"
 VERSION = 1
 Grade = Literal["right", "wrong", "declined", "made up"]
+NO_GRADE = ("ungraded", "too long")  # outcomes that are no grade
 Marks = Mapping[str, Grade]  # a person's grades, by the reply's key
 
 SPELLINGS: dict[str, Grade] = {
@@ -72,7 +73,7 @@ def marks_in(rows: list[Record], spellings: Mapping[str, Grade] = SPELLINGS) -> 
 
 def _mark(row: Record, column: str, spellings: Mapping[str, Grade]) -> Grade | None:
     written = " ".join(row.prose(column).casefold().split()).removesuffix(".0").rstrip(".")
-    if written and written not in spellings:
+    if written and written not in (*spellings, *(NO_GRADE if column == "outcome" else ())):
         first = {mark: spelling for spelling, mark in [*spellings.items()][::-1]}
         *others, last = (first[mark] for mark in get_args(Grade) if mark in first)
         row.refuse(f"a mark is {', '.join(others)} or {last}, not {written[:40]!r}")

@@ -67,6 +67,21 @@ def test_wilsons_interval_is_scipys():
         assert (found.low, found.high) == pytest.approx(tuple(expected))
 
 
+def test_an_interval_allows_for_unknown_results_going_either_way():
+    known = [True] * 6 + [False] * 2
+    found = stats.proportion([*known, None, None])
+    assert found.value == 0.75
+    assert found.low == stats.proportion([*known, False, False]).low
+    assert found.high == stats.proportion([*known, True, True]).high
+
+
+def test_a_comparison_leaves_out_pairs_with_an_unknown_result():
+    found = stats.compare([None, False, True, False], [True, True, None, False], [0, 1, 2, 3])
+    assert found == stats.compare([False, False], [True, False])
+    nothing = stats.compare([None], [True], [0])
+    assert (nothing.difference.low, nothing.difference.high, nothing.p_value) == (-1, 1, 1)
+
+
 def test_holm():
     assert stats.holm([0.04, 0.01, 0.03, 0.9]) == pytest.approx([0.09, 0.04, 0.09, 0.9])
 
@@ -120,7 +135,7 @@ def test_verdict_says_when_flattening_alone_does_as_well():
 def test_verdict_allows_for_the_number_of_comparisons():
     assert "eaacd beats plain" in verdict_of(only={"plain": 50, "eaacd": 56})
     many = {"plain": 50, "eaacd": 56, "dola": 50, "end": 50}
-    assert "no measurable difference" in verdict_of(only=many)
+    assert "no measurable difference between plain and eaacd, dola or end" in verdict_of(only=many)
 
 
 def test_verdict_ignores_a_gain_that_needs_the_cue():

@@ -94,7 +94,18 @@ def test_control_characters_from_the_model_do_not_reach_the_terminal(eaacd):
 def test_endorse_is_a_method_in_evaluations(eaacd, jsonl, tmp_path):
     data = jsonl([{"question": "Who?", "answer": "me"}])
     spec = "endorse:samples=3:split=sentences"
-    eaacd("eval", "--data", data, "--methods", spec, "--max-tokens", 1, "--output", tmp_path)
+    eaacd(
+        "eval",
+        "--data",
+        data,
+        "--methods",
+        spec,
+        "--max-tokens",
+        1,
+        "--grader=match",
+        "--output",
+        tmp_path,
+    )
     (task,) = json.loads((tmp_path / "results.json").read_text())["tasks"]
     plain, endorsed = task["methods"]
     assert endorsed["method"] == spec
@@ -105,7 +116,7 @@ def test_endorse_is_a_method_in_evaluations(eaacd, jsonl, tmp_path):
     ("options", "message"),
     [
         ([" "], "empty"),
-        (["x" * 2000], "exceed the server's limit"),
+        (["x" * 2000], "exceed the server's --max-model-len"),
         (["Who?", "--mode", "vote"], "'select' or 'regenerate'"),
         (["Who?", "--temperature", "0"], "temperature"),
     ],

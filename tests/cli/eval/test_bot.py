@@ -8,6 +8,7 @@ import pytest
 
 from eaacd_vllm.cli.common.client import Client, Origin
 from eaacd_vllm.cli.common.journal import Journal
+from eaacd_vllm.cli.eval.report import page
 from eaacd_vllm.errors import UserError
 from tests.support.sheets import save, sheet
 
@@ -57,7 +58,7 @@ def bot(eaacd, replies, tmp_path):
         *("--data", tmp_path / "export.csv", "--output", tmp_path / "out", "--methods", "plain"),
         *("--column", "question=Asked", "answer=Wanted", "--column", "passage=Doc", "id=Ref"),
         *("--system", f"@{tmp_path / 'system.txt'}", "--answer-separator", ";", "--max-tokens", 1),
-        *("--unanswerable", "--decline", letters[2], letters[4]),
+        *("--unanswerable", "--decline", letters[2], letters[4], "--grader", "match"),
     ]
     return lambda *more: eaacd("eval", *flags, *more)
 
@@ -132,7 +133,7 @@ def test_a_system_prompt_that_would_be_dropped_is_refused(bot, monkeypatch, caps
     assert "drops system messages" in capsys.readouterr().err
 
 
-def test_tune_takes_the_same_flags_and_gates_its_pick(eaacd, planted, tmp_path):
+def test_tune_takes_the_same_flags_and_holds_its_pick_to_a_limit(eaacd, planted, tmp_path):
     flags = ("--data", planted, "--output", tmp_path / "t.json", "--methods", "eaacd")
     printed = eaacd("tune", *flags, "--fail-under", "100%")
     assert "100.0% of eaacd's replies on custom, confirmation are correct" in printed.out
@@ -165,15 +166,32 @@ def test_replies_of_other_weights_under_the_same_name_are_not_used(tmp_path):
     assert Journal(tmp_path, Origin("float32", "vllm-a", "before"), pytest.fail)["k"]
 
 
-@pytest.mark.parametrize(
-    ("earlier", "message"),
-    [(Origin(None, "vllm-a"), "set up differently (vllm-a)"), (Origin(None, None), "not recorded")],
-)
-def test_replies_of_another_set_up_are_announced(tmp_path, earlier, message):
-    Journal(tmp_path, earlier).add("k", facts=[])
-    warnings = []
-    assert Journal(tmp_path, Origin("float32", "vllm-b"), warnings.append)["k"]
-    assert message in warnings[0]
+@pytest.mark.parametrize("earlier", [Origin("float32", "vllm-a"), Origin(None, None)], ids=str)
+def test_replies_of_two_set_ups_are_never_mixed(tmp_path, earlier):
+    now = Origin("float32", "vllm-b")
+    Journal(tmp_path, earlier).add("old", facts=[])
+    resumed = Journal(tmp_path, now)
+    assert resumed["old"] and resumed.origin == earlier  # it can be reported again, and graded
+    assert resumed.verdict("grade", lambda: "right") == "right"
+    with pytest.raises(UserError, match="set up otherwise.*another --output"):
+        resumed.add("new", facts=[])
+
+    afresh = Journal(tmp_path, now)
+    afresh.add("new", facts=[])
+    for journal in (afresh, Journal(tmp_path, now)):
+        assert not journal["old"] and journal["new"]
+        assert journal.verdict("grade", pytest.fail) == "right"
+    assert not Journal(tmp_path, earlier)["new"]
+
+
+def test_marks_that_are_saved_during_a_run_count_in_the_next(bot, tmp_path, monkeypatch):
+    bot()
+    rows, render = sheet(tmp_path / "out"), page.render
+    rows[3]["your mark"] = "right"
+    with monkeypatch.context() as patch:
+        patch.setattr(page, "render", lambda r: save(rows, tmp_path / "out/items.csv") or render(r))
+        bot()
+    assert "3 right" in bot().out
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from eaacd_vllm.cli.eval.data.tasks import PAPER_METHODS
 @pytest.fixture
 def evaluate(eaacd, tmp_path):
     def run(*options, output="out"):
-        printed = eaacd("eval", "--output", tmp_path / output, *options)
+        printed = eaacd("eval", "--output", tmp_path / output, "--grader", "match", *options)
         return json.loads((tmp_path / output / "results.json").read_text()), printed
 
     return run
@@ -98,6 +98,21 @@ def test_a_leaky_file_is_warned_of_and_reported_twice(evaluate, jsonl, words):
     assert "a space before punctuation, in 20 of 20 right choices" in printed.err
     assert [task["variant"] for task in report["tasks"]] == ["as published", "normalised"]
     assert methods_of(report, 1)["plain"]["accuracy"]["acc"]["value"] == 0  # all ties now
+
+
+@pytest.mark.parametrize("rest", [{"answer": "24"}, {"correct": "a", "wrong": "b"}], ids=str)
+def test_a_prompt_that_is_too_long_is_counted_and_not_cut(evaluate, jsonl, capsys, rest):
+    rows = [{"question": "How long?", "passage": text} | rest for text in ("Filler. " * 200, "24")]
+    flags = ("--data", jsonl(rows), "--methods", "temper", "--max-tokens", 1, "--stop", "")
+    report, printed = evaluate(*flags)
+    for found in methods_of(report).values():
+        assert [item["id"] for item in found["items"] if item["outcome"] == "too long"] == ["1"]
+    assert "1 prompts were too long" in printed.out
+    assert "too long" not in evaluate(*flags, "--max-context", 50)[1].out
+    jsonl(rows[:1])
+    with pytest.raises(SystemExit, match="2"):
+        evaluate(*flags)
+    assert "No prompt of custom fits" in capsys.readouterr().err
 
 
 def test_tokens_outside_a_cut_off_are_reported(evaluate, quiz):

@@ -17,7 +17,17 @@ def answers(folder):
 def test_answers_are_those_of_a_client_that_marks_the_passage(eaacd, server, jsonl, tmp_path):
     passages = ["The tower is 333 m tall.", "東京の塔", ""]
     data = jsonl({"question": "How tall?", "answer": "333", "passage": text} for text in passages)
-    options = ("--methods", "cad:alpha=4", "--max-tokens", 6, "--stop", "", "--output", tmp_path)
+    options = (
+        "--methods",
+        "cad:alpha=4",
+        "--max-tokens",
+        6,
+        "--stop",
+        "",
+        "--grader=match",
+        "--output",
+        tmp_path,
+    )
     assert "1 items have no passage" in eaacd("eval", "--data", data, *options).err
 
     def served(text):
@@ -65,6 +75,17 @@ def test_a_task_without_passages_is_refused(refusal, planted, tmp_path):
 
 def test_tune_tries_values_of_alpha_where_there_are_passages(eaacd, jsonl, words, tmp_path):
     data = jsonl({"question": words(4), "answer": "x", "passage": words(9)} for _ in range(12))
-    eaacd("tune", "--data", data, "--max-tokens", 1, "--stop", "", "--output", tmp_path / "t.json")
+    eaacd(
+        "tune",
+        "--data",
+        data,
+        "--max-tokens",
+        1,
+        "--stop",
+        "",
+        "--grader=match",
+        "--output",
+        tmp_path / "t.json",
+    )
     methods = json.loads((tmp_path / "t-run/results.json").read_text())["methods"].values()
     assert len({options["cad_alpha"] for options in methods if options["decoding"] == "cad"}) >= 3

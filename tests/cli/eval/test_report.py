@@ -96,7 +96,8 @@ def test_the_first_screen_has_the_three_counts_and_says_how_they_were_found(tmp_
         .filter(p => p.getBoundingClientRect().bottom < innerHeight).map(p => p.textContent)"""
     html = page.render(report_of(items, plain=replies, cad=replies))
     counts, grading = measured(html, tmp_path, script, *screen)
-    assert "3 right, 2 declined and 1 that matched no accepted answer. That is too few" in counts
+    assert "3 right, 2 declined and 1 that matched no accepted answer." in counts
+    assert "cad got 3. That is too few" in counts
     assert "graded by matching text" in grading
     text = " ".join(lxml.html.fromstring(html).body.text_content().split())
     assert "made up" not in text.lower() and "dashed" not in text
@@ -113,6 +114,23 @@ def test_a_print_has_the_passages_and_splits_no_question(tmp_path):
     for n in range(14):
         (sheet_,) = (text for text in sheets if f"Ask{n}x" in text)
         assert (sheet_.count(f"Text{n}x"), sheet_.count(f"Said{n}x")) == (40, 2)
+
+
+def test_a_filtered_print_says_what_it_leaves_out(tmp_path):
+    items = [Item(f"Ask{n}x", answers=("yes",)) for n in range(2)]
+    html = page.render(report_of(items, plain=["yes", "no"])).replace(" checked>", ">")
+    path = tmp_path / "report.html"
+    path.write_text(html.replace('"failed-0">', '"failed-0" checked>'), encoding="utf-8")
+    text = " ".join(printed(path))
+    assert "where plain fails (1)" in text and "left out of this print" in text
+    assert "Ask1x" in text and "Ask0x" not in text and "all (2)" not in text
+
+
+def test_the_page_says_when_declines_were_not_looked_for():
+    report = report_of([Item("q", answers=("yes",))], plain=["yes"])
+    assert "not told apart" not in report.grading
+    report.tasks[0].methods[0].made_up = None
+    assert "Declines and made-up answers were not told apart" in page.render(report)
 
 
 def test_the_page_gives_each_rate_for_both_kinds_of_row():

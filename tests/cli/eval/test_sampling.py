@@ -6,6 +6,7 @@ import pytest
 
 from eaacd_vllm.observers.risk.model import RiskModel
 
+MATCH = "--grader=match"
 SAMPLED = ("--temperature", 1.5, "--max-tokens", 3, "--stop", "")
 
 
@@ -26,7 +27,7 @@ def data(jsonl, words):
 def test_samples_differ_from_each_other_and_repeat_by_seed(eaacd, data, tmp_path):
     def run(name, *more):
         common = ("--data", data, "--methods", "eaacd", "--output", tmp_path / name)
-        eaacd("eval", *common, *SAMPLED, "--samples", 3, *more)
+        eaacd("eval", MATCH, *common, *SAMPLED, "--samples", 3, *more)
         return answers(tmp_path / name)
 
     first = run("first")
@@ -54,7 +55,7 @@ def test_more_samples_of_the_same_questions_do_not_narrow_an_interval(
     widths = []
     for samples in (1, 4):
         flags = ("--temperature", 0.01, "--samples", samples, "--max-tokens", 1, "--stop", "")
-        eaacd("eval", "--data", data, "--methods", "plain", *flags, "--output", tmp_path)
+        eaacd("eval", MATCH, "--data", data, "--methods", "plain", *flags, "--output", tmp_path)
         task = results(tmp_path)
         score = task["methods"][0]["accuracy"][task["metric"]]
         assert 0.2 < score["value"] < 0.8
@@ -67,11 +68,11 @@ def test_a_risk_file_records_how_its_answers_were_sampled(eaacd, server, jsonl, 
     data = jsonl({"question": words(6), "answer": list(letters)} for _ in range(150))
     flags = ("--temperature", 1.5, "--samples", 2, "--max-tokens", 1, "--stop", "")
     path = tmp_path / "risk.json"
-    eaacd("tune", "--risk", "--data", data, "--methods", "plain", *flags, "--output", path)
+    eaacd("tune", "--risk", MATCH, "--data", data, "--methods", "plain", *flags, "--output", path)
     model = RiskModel.load(path)
     assert (model.temperature, model.longest_answer) == (1.5, 1)
     common = ("--data", data, "--methods", "plain", "--max-tokens", 1, "--output", tmp_path)
-    assert "at temperature 1.5, not 0" in eaacd("eval", *common, "--risk-model", path).err
+    assert "at temperature 1.5, not 0" in eaacd("eval", MATCH, *common, "--risk-model", path).err
 
 
 @pytest.mark.parametrize(

@@ -43,17 +43,16 @@ def test_shared_prefixes_are_scored_once_and_equal_whole_scores(
         assert score.logprobs == pytest.approx(expected, abs=2e-3)
 
 
-def test_a_long_prompt_keeps_its_end_and_the_same_context_for_every_choice(client):
-    prompts = Prompts(client)
+def test_a_cut_prompt_keeps_its_end_and_the_same_context_for_every_choice(client):
+    prompts = Prompts(client, max_context=5000)
     context, endings = prompts.encode_choices("x" * 2000 + "end:", [" a", " a longer one"])
     assert len(context) + len(endings[1]) == client.info.max_model_len - 1
     assert context[-4:] == client.tokenize("end:", special_tokens=False)
-    assert len(prompts.cut) == 1
     assert len(Prompts(client, max_context=20).encode("x" * 99, 5)) == 20
 
 
 def test_an_answer_that_cannot_fit_is_refused(client):
-    with pytest.raises(UserError, match="No room for a prompt"):
+    with pytest.raises(UserError, match="exceed the server's --max-model-len"):
         Prompts(client).encode_choices("q", [" a", "x" * 2000])
 
 

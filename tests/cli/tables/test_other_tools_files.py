@@ -12,6 +12,7 @@ from datasets import Dataset
 
 from eaacd_vllm.cli.eval.data import dataset
 from eaacd_vllm.cli.eval.data.tasks import TASKS
+from eaacd_vllm.cli.tables import spreadsheets
 from eaacd_vllm.errors import UserError
 
 NAMES = ["Lima", "Ciudad de los Reyes"]
@@ -124,7 +125,10 @@ def test_the_ground_truth_is_taken_before_a_models_answer(load):
 @pytest.mark.parametrize(
     ("row", "columns"),
     [
-        ({"messages": [ASKED, {"role": "assistant", "content": "Lima"}]}, {}),
+        (
+            {"messages": [ASKED, {"role": "assistant", "content": "Lima"}]},
+            {"answer": "messages.1.content"},
+        ),
         ({"messages": [ASKED, {"role": "assistant", "content": "Quito"}], "expected": "Lima"}, {}),
         ({"input": [ASKED], "ideal": "Lima"}, {}),
         ({"vars": {"question": "Capital?"}, "assert": [{"type": "contains", "value": "Lima"}]}, {}),
@@ -140,9 +144,25 @@ def test_nested_json(load, row, columns):
     assert (item.question, item.answers) == ("Capital?", ("Lima",))
 
 
-def test_a_bots_own_reply_is_not_silently_the_truth(load, warnings):
-    load("a.jsonl", [{"messages": [ASKED, {"role": "assistant", "content": "Lima"}]}])
-    assert "eaacd audit" in warnings[0]
+def test_a_bots_own_reply_is_not_taken_for_the_truth(load):
+    with pytest.raises(UserError, match="eaacd audit.*--column answer=messages.1.content"):
+        load("a.jsonl", [{"messages": [ASKED, {"role": "assistant", "content": "Lima"}]}])
+
+
+def test_cells_that_say_there_is_no_answer(load):
+    rows = [{"question": f"q{n}", "answer": x} for n, x in enumerate(["N/A", "#N/A", " - ", "24"])]
+    assert [item.answers for item in load("a.csv", rows, unanswerable=True)] == [
+        (),
+        (),
+        (),
+        ("24",),
+    ]
+    with pytest.raises(UserError, match="line 2: the answer is empty, or N/A.*--unanswerable"):
+        load("a.csv")
+    row = {"question": "Any fee?", "answer": "None"}
+    with pytest.raises(UserError, match="'None' could be the answer"):
+        load("a.csv", [row], unanswerable=True)
+    assert load("a.csv", [row | {"answerable": "yes"}], unanswerable=True)[0].answers == ("None",)
 
 
 def test_the_advice_names_a_nested_field(load):
@@ -172,6 +192,40 @@ def test_a_spreadsheet(load, tmp_path):
     workbook(tmp_path / "b.xlsx", Old=rows, New=rows)
     with pytest.raises(UserError, match="sheets 'Old' and 'New'"):
         load("b.xlsx")
+
+
+FORMATTED = [
+    (0.15, "0%", "15%"),
+    (0.125, "0.0%", "12.5%"),
+    (0.125, "0%", "13%"),
+    (1234.5, '"$"#,##0.00_);[Red]\\("$"#,##0.00\\)', "$1,234.50"),
+    (9, "#,##0.00\\ [$€-407]", "9.00 €"),
+    (5, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)', "$5.00"),
+    (30, '0" days"', "30 days"),
+    (15, '0"%"', "15%"),
+    (7, "000", "007"),
+    (-2.5, "0.##", "-2.5"),
+    (1500, "0.00E+00", "1500"),
+    (datetime.time(13), "h:mm", "13:00"),
+]
+
+
+def test_a_spreadsheets_numbers_are_read_as_it_shows_them(load, tmp_path):
+    book = openpyxl.Workbook()
+    book.active["B3"], book.active["C3"] = "question", "answer"
+    for number, (value, code, _) in enumerate(FORMATTED, 4):
+        book.active.cell(number, 2, f"q{number}")
+        book.active.cell(number, 3, value).number_format = code
+    book.save(tmp_path / "a.xlsx")
+    assert [item.solution for item in load("a.xlsx")] == [shown for *_, shown in FORMATTED]
+
+
+def test_a_fraction_is_refused_where_its_format_cannot_be_read(load, tmp_path, monkeypatch):
+    workbook(tmp_path / "a.xlsx", Data=[["question", "answer", "score"], ["q", 14, 0.5]])
+    monkeypatch.setattr(spreadsheets, "has_formats", lambda path: False)  # as for .ods and .xls
+    assert load("a.xlsx")[0].answers == ("14",)
+    with pytest.raises(UserError, match="0.5, which may show as a percentage"):
+        load("a.xlsx", columns={"answer": "score"})
 
 
 def test_parquet(load, tmp_path):

@@ -149,7 +149,8 @@ def labelled(client, jsonl, words):
             {"question": q, "answer": [c["text"] if e > median(eases) else "something else"]}
             for (q, c), e in zip(answered, eases, strict=True)
         )
-        return ("--data", data, "--max-tokens", 2, "--methods", "plain"), len(answered)
+        flags = ("--max-tokens", 2, "--methods", "plain", "--grader", "match")
+        return ("--data", data, *flags), len(answered)
 
     return label
 

@@ -13,7 +13,7 @@ from eaacd_vllm.options import parse_server_options
 def tune(eaacd, tmp_path):
     def run(data, *options):
         output = tmp_path / "decoding.json"
-        printed = eaacd("tune", "--data", data, "--output", output, *options)
+        printed = eaacd("tune", "--data", data, "--output", output, "--grader", "match", *options)
         # `--decoding eaacd --decoding-config FILE` goes through this at start-up.
         return parse_server_options("eaacd", output).defaults, printed.out
 

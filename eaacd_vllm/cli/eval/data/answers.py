@@ -13,7 +13,9 @@ from eaacd_vllm.errors import UserError
 _NO_BREAK = str.maketrans("\u00a0\u2007\u202f", "   ")
 _OTHER_SEPARATORS = (";", "\n", " / ", " or ", ", ")
 _HABIT = 0.25  # a separator in this share of the answers is no accident
-_FILLERS = {"n/a", "#n/a", "na", "-", "–", "—", "none", "null", "nan", "no answer", "unanswerable"}
+_NOT_APPLICABLE = {"n/a", "#n/a"}
+_NO_ANSWER = {*_NOT_APPLICABLE, "-", "–", "—", "not applicable", "no answer", "unanswerable"}
+_MAYBE_NO_ANSWER = {"na", "none", "null", "nan"}
 _YES, _NO = {"yes", "y", "true", "1"}, {"no", "n", "false", "0"}
 
 
@@ -38,6 +40,14 @@ def accepted(row: Record, column: str, task: Task) -> tuple[str, ...]:
     """An open question's answers; none if it should be declined."""
     answers = tuple(map(spaced, listed(row, column, task.answer_separator)))
     stated = row.prose("answerable").casefold() if task.unanswerable else ""
+    only = answers[0].casefold().rstrip(".") if len(answers) == 1 and not stated else ""
+    if only in (_NO_ANSWER if task.unanswerable else _NOT_APPLICABLE):
+        return ()
+    if only in _MAYBE_NO_ANSWER and task.unanswerable:
+        row.refuse(
+            f"{answers[0]!r} could be the answer, or mean that there is none. Empty the cell, or "
+            "add a column 'answerable' that says yes or no"
+        )
     if stated in _YES and not answers:
         row.refuse("the answer is empty, though the row is marked as answerable")
     return () if stated in _NO else answers
@@ -71,14 +81,8 @@ def check(
     empty = [row for row, item in zip(rows, items, strict=True) if not item.answerable]
     if empty and not task.unanswerable:
         faults.append(
-            f"{empty[0].where}: the answer is empty. If such questions should be declined, give "
-            "--unanswerable."
+            f"{empty[0].where}: the answer is empty, or N/A. If such questions should be declined, "
+            "give --unanswerable."
         )
     if faults:
         raise UserError("\n".join(faults))
-    fillers = [(row, text) for row, text in texts if text.casefold() in _FILLERS]
-    if task.unanswerable and fillers:
-        warn(
-            f"{fillers[0][0].where}: {fillers[0][1]!r} is taken as an answer. Leave the cell empty "
-            "if the question should be declined."
-        )

@@ -35,6 +35,7 @@ class Listed:
     replies: dict[str, ItemResult]
     failed: list[int]  # the methods whose reply is not correct, by place
     differs: bool
+    ungraded: bool
 
 
 def _listed(task: TaskResult) -> list[Listed]:
@@ -42,8 +43,13 @@ def _listed(task: TaskResult) -> list[Listed]:
         Listed(
             item,
             replies,
-            failed=[at for at, x in enumerate(replies.values()) if not x.correct[task.metric]],
+            failed=[
+                at
+                for at, x in enumerate(replies.values())
+                if x.is_graded and not x.correct[task.metric]
+            ],
             differs=len({reply.outcome for reply in replies.values()}) > 1,
+            ungraded=not all(reply.is_graded for reply in replies.values()),
         )
         for item, replies in task.by_item()
     ]

@@ -124,7 +124,9 @@ def coverage(tasks: Sequence[TaskResult], inches: float = 5) -> Figure:
 def _curves(axes: Axes, task: TaskResult, method: MethodResult, index: int) -> None:
     # Where a risk model is shown, both curves leave out the questions it was fitted on.
     held_out = [item for item in method.items if item.risk is not None]
-    items, label, colour = held_out or method.items, method.method, f"C{index}"
+    label, colour = method.method, f"C{index}"
+    if not (items := held_out or [item for item in method.items if item.is_graded]):
+        return
     wrong = [not item.correct[task.metric] for item in items]
     levels, kept, error = stats.error_by_coverage(wrong, [-item.confidence for item in items])
     name = f"{label}, by log-probability" if held_out else label

@@ -5,7 +5,7 @@ A field with a default may be missing from a version 1 file.
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -15,7 +15,8 @@ from eaacd_vllm.cli.eval.data.cues import Cue
 from eaacd_vllm.cli.eval.data.dataset import PUBLISHED
 from eaacd_vllm.cli.eval.data.item import Item
 from eaacd_vllm.cli.eval.data.tasks import Metric
-from eaacd_vllm.cli.tables.sheet import Grade
+from eaacd_vllm.cli.eval.run.grading import Kind
+from eaacd_vllm.cli.tables.sheet import NO_GRADE, Grade
 
 KINDS: tuple[Grade, ...] = ("right", "declined", "made up")
 _TOO_WIDE = 0.25  # an interval that spans more than this share says little
@@ -29,9 +30,16 @@ class ItemResult(BaseModel):
     risk: float | None
     id: str = ""  # the user's, or else the item's number in the file
     group: int = Field(default_factory=lambda fields: fields["index"])  # see `stats`
-    outcome: Grade | None = None
+    outcome: Kind | None = None
     mark: Grade | None = None  # a person's
     cut: bool | None = None  # by --max-tokens
+
+    @property
+    def is_graded(self) -> bool:
+        return self.outcome not in NO_GRADE
+
+    def is_of(self, kind: Grade) -> bool | None:
+        return self.outcome == kind if self.is_graded else None
 
 
 class Breakdown(BaseModel):
@@ -85,8 +93,8 @@ class MethodResult(BaseModel):
     outcomes: dict[str, Breakdown] = {}  # "answerable" and "unanswerable"
     items: list[ItemResult]
 
-    def correctness(self, metric: Metric) -> list[bool]:
-        return [item.correct[metric] for item in self.items]
+    def correctness(self, metric: Metric) -> list[bool | None]:
+        return [item.correct[metric] if item.is_graded else None for item in self.items]
 
     @property
     def notes(self) -> Iterator[str]:
@@ -95,15 +103,30 @@ class MethodResult(BaseModel):
                 f"in {self.cut_off} items the right choice has a token outside the plausibility "
                 "cut-off. Each such token scores -9999; :plausibility=0 turns the cut-off off."
             )
-        if empty := sum(not item.answer and not item.mark for item in self.items):
+        if empty := sum(
+            not item.answer and not item.mark and item.is_graded for item in self.items
+        ):
             yield (
                 f"{empty} answers were empty, and count as {'made up' if self.made_up else 'wrong'}"
                 ". --chat, --shots or --template may suit the model better."
             )
-        if lost := sum(bool(item.cut) and not item.correct["acc"] for item in self.items):
+        if lost := sum(
+            bool(item.cut) and item.is_graded and not item.correct["acc"] for item in self.items
+        ):
             yield f"{lost} of the failed answers were cut off by --max-tokens."
         if self.cut_short and (unknown := sum(item.cut is None for item in self.items)):
             yield f"the journal does not say whether {unknown} of the answers were cut off."
+        kinds = Counter(item.outcome for item in self.items)
+        if kinds["ungraded"]:
+            yield (
+                f"{kinds['ungraded']} replies are ungraded, since the grader was in doubt: mark "
+                "them in items.csv. Rates leave them out, and intervals allow for any grade."
+            )
+        if kinds["too long"]:
+            yield (
+                f"{kinds['too long']} prompts were too long for the server, and count like "
+                "ungraded replies. Raise its --max-model-len, or cut them with --max-context."
+            )
         if marked := sum(bool(item.mark) for item in self.items):
             yield f"{marked} replies count as they were marked in items.csv."
 
@@ -159,22 +182,42 @@ class TaskResult(BaseModel):
 
 
 class LimitCheck(BaseModel):
+    """On the measured share, not its interval, so that anyone can check it by counting."""
+
     task: str
     method: str
     flag: str
     limit: float
-    value: float
+    value: float  # of all replies
+    at_most: float | None = None  # if those without a grade counted too
+
+    @classmethod
+    def of(cls, task: TaskResult, method: MethodResult, flag: str, limit: float) -> Self:
+        hits = method.correctness(task.metric)
+        if flag == "--max-made-up":
+            hits = [item.is_of("made up") for item in method.items]
+        value, at_most = hits.count(True) / task.n, (task.n - hits.count(False)) / task.n
+        names = {"task": task.title, "method": method.method, "flag": flag}
+        return cls(**names, limit=limit, value=value, at_most=at_most)
 
     @property
-    def passed(self) -> bool:
-        return self.value >= self.limit if self.flag == "--fail-under" else self.value <= self.limit
+    def passed(self) -> bool | None:
+        """None if that depends on the replies without a grade."""
+        ends = self.value, self.at_most or self.value
+        is_floor = self.flag == "--fail-under"
+        least, most = (end >= self.limit if is_floor else end <= self.limit for end in ends)
+        return least if least == most else None
 
     def __str__(self) -> str:
         what = "correct" if self.flag == "--fail-under" else "made up"
         where = "" if self.task == "custom" else f" on {self.task}"
+        result = {True: "Passed", False: "Failed", None: "Undecided"}[self.passed]
+        share = " to ".join(
+            f"{end:.1%}" for end in sorted({self.value, self.at_most or self.value})
+        )
         return (
-            f"{'Passed' if self.passed else 'Failed'} {self.flag} {100 * self.limit:g}%: "
-            f"{100 * self.value:.1f}% of {self.method}'s replies{where} are {what}."
+            f"{result} {self.flag} {100 * self.limit:g}%: "
+            f"{share} of {self.method}'s replies{where} are {what}."
         )
 
 
@@ -187,6 +230,7 @@ class Report(BaseModel):
     settings: Json
     methods: dict[str, Json]  # each one's options, with the server's defaults
     judge: str | None = None  # the model that graded, in place of matching text
+    entailment: str | None = None  # likewise
     verdict: str
     gates: list[LimitCheck] = []
     warnings: list[str] = []
@@ -196,38 +240,49 @@ class Report(BaseModel):
     def failure(self) -> str:
         """What to call a reply that is neither right nor declined. Matching cannot show that it
         was made up."""
-        return "judged wrong" if self.judge else "matched no accepted answer"
+        if not (self.judge or self.entailment):
+            return "matched no accepted answer"
+        return "judged made up" if self.tasks[-1].methods[0].made_up else "judged wrong"
 
     @property
     def counts(self) -> list[str]:
-        """A plain sentence for each task, on its first method."""
+        """Plain sentences for each task."""
         return [self._counts(task) for task in self.tasks if not task.leaks]
 
     @property
     def grading(self) -> str:
         if all(task.asked and task.asked[0].choices for task in self.tasks):
             return "The choice that the model scores highest is its reply."
-        if self.judge:
-            return f"The model {self.judge} graded the replies, and may be mistaken."
-        return (
-            "Replies were graded by matching text, which fails a true reply in other words. "
-            "--judge, or your own marks in items.csv, can correct that."
-        )
+        how = "Replies were graded by matching text, which fails a true reply in other words."
+        if model := self.judge or self.entailment:
+            how = f"The model {model} graded the replies, and may be mistaken."
+        how += " Your own marks in items.csv can correct that."
+        if any(task.methods[0].made_up for task in self.tasks):
+            return how
+        return f"{how} Declines and made-up answers were not told apart: --unanswerable does that."
 
     def _counts(self, task: TaskResult) -> str:
-        method, where = task.methods[0], "" if task.task == "custom" else f" on {task.title}"
-        kinds = Counter(item.outcome for item in method.items)
-        parts = [
-            f"{kinds['right']} right",
-            *[f"{kinds['declined']} declined"] * bool(method.made_up),
-        ]
+        first, *others = task.methods
+        where = "" if task.task == "custom" else f" on {task.title}"
+        kinds = Counter(item.outcome for item in first.items)
         failure = "wrong" if task.asked and task.asked[0].choices else self.failure
         failure = f"that {failure}" if failure.startswith("matched") else failure
-        text = (
-            f"With {method.method} decoding{where}, the {task.n} replies were "
-            f"{', '.join(parts)} and {kinds['made up'] + kinds['wrong']} {failure}."
+        *parts, last = (
+            f"{kinds['right']} right",
+            *[f"{kinds['declined']} declined"] * bool(first.made_up),
+            f"{kinds['made up'] + kinds['wrong']} {failure}",
+            *(f"{count} {kind}" for kind, count in kinds.items() if kind in NO_GRADE),
         )
-        accuracy = method.accuracy[task.metric]
+        text = (
+            f"With {first.method} decoding{where}, the {task.n} replies were "
+            f"{', '.join(parts)} and {last}."
+        )
+        if 0 < len(others) < 4:
+            rights = (
+                f"{m.method} got {sum(i.outcome == 'right' for i in m.items)}" for m in others
+            )
+            text += f" Against those {kinds['right']} right, {' and '.join(rights)}."
+        accuracy = first.accuracy[task.metric]
         if accuracy.high - accuracy.low > _TOO_WIDE:
             text += (
                 f" That is too few to tell much: over many such questions, anything from "

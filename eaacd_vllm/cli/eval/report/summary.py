@@ -51,7 +51,9 @@ def summarise(data: Dataset, outcomes: Outcomes, risk: RiskModel | None = None) 
             template=data.task.template,
             max_tokens=data.task.max_tokens,
             stop=data.task.stop,
-            methods=[_method_result(data, variant, label, by_method, risk) for label in by_method],
+            methods=_against_plain(
+                [_method_result(data, variant, *each, risk) for each in by_method.items()]
+            ),
             asked=[data.variants[variant][index] for index in data.sample],
         )
         for variant, by_method in outcomes.items()
@@ -62,12 +64,10 @@ def _method_result(
     data: Dataset,
     variant: str,
     label: str,
-    by_method: dict[str, list[Outcome]],
+    outcomes: list[Outcome],
     risk: RiskModel | None,
 ) -> MethodResult:
-    outcomes, groups = by_method[label], data.groups
-    marks = {metric: [o.correct[metric] for o in outcomes] for metric in outcomes[0].correct}
-    plain = by_method.get("plain", outcomes)
+    groups = data.groups
     fitted_on = set(risk.fitted_on if risk else ())
     items = [
         ItemResult(
@@ -86,31 +86,43 @@ def _method_result(
         )
         for index, group, o in zip(data.sample, groups, outcomes, strict=True)
     ]
-    wrong = [not right for right in marks[data.task.metric]]
+    graded = [item for item in items if item.is_graded]
     result = MethodResult(
         method=label,
-        accuracy={metric: stats.proportion(mine, groups) for metric, mine in marks.items()},
-        versus_plain={
-            metric: stats.compare([o.correct[metric] for o in plain], mine, groups)
-            for metric, mine in marks.items()
-            if plain is not outcomes
-        },
+        accuracy={},
+        versus_plain={},
         seconds_per_item=fmean(o.seconds for o in outcomes) if variant == PUBLISHED else None,
         cut_off=sum(o.cut_off for o in outcomes),
         cut_short=_share([item for item in items if item.cut is not None], lambda item: item.cut),
-        auroc=stats.auroc(wrong, [-o.confidence for o in outcomes], groups=groups),
+        auroc=stats.auroc(
+            [not item.correct[data.task.metric] for item in graded],
+            [-item.confidence for item in graded],
+            groups=[item.group for item in graded],
+        ),
         abstention=_abstention(items, risk) if risk else None,
         items=items,
     )
+    for metric in outcomes[0].correct:
+        result.accuracy[metric] = stats.proportion(result.correctness(metric), groups)
     if data.task.unanswerable:
-        theirs, mine = ([o.kind == "made up" for o in own] for own in (plain, outcomes))
-        result.made_up = stats.proportion(mine, groups)
-        if plain is not outcomes:
-            result.made_up_versus_plain = stats.compare(theirs, mine, groups)
+        result.made_up = stats.proportion([item.is_of("made up") for item in items], groups)
         for name, answerable in (("answerable", True), ("unanswerable", False)):
             if part := [it for it in items if data.items[it.index].answerable == answerable]:
                 result.outcomes[name] = _breakdown(part)
     return result
+
+
+def _against_plain(methods: list[MethodResult]) -> list[MethodResult]:
+    """Fills in each method's comparisons. Plain is first if it ran."""
+    plain, groups = methods[0], [item.group for item in methods[0].items]
+    for method in methods[1:] if plain.method == "plain" else ():
+        for metric in method.accuracy:
+            pair = plain.correctness(metric), method.correctness(metric)
+            method.versus_plain[metric] = stats.compare(*pair, groups)
+        if method.made_up:
+            theirs, mine = ([it.is_of("made up") for it in m.items] for m in (plain, method))
+            method.made_up_versus_plain = stats.compare(theirs, mine, groups)
+    return methods
 
 
 def _share(items: list[ItemResult], test: Callable[[ItemResult], object]) -> Estimate | None:
@@ -120,15 +132,16 @@ def _share(items: list[ItemResult], test: Callable[[ItemResult], object]) -> Est
 
 def _breakdown(items: list[ItemResult]) -> Breakdown:
     groups = [item.group for item in items]
-    hits = {kind: [item.outcome == kind for item in items] for kind in KINDS}
+    hits = {kind: [item.is_of(kind) for item in items] for kind in KINDS}
     return Breakdown(
         n=len(items),
-        counts={kind: sum(found) for kind, found in hits.items()},
+        counts={kind: found.count(True) for kind, found in hits.items()},
         shares={kind: stats.proportion(found, groups) for kind, found in hits.items()},
     )
 
 
 def _abstention(items: list[ItemResult], model: RiskModel) -> Abstention | None:
+    """An ungraded answer counts as wrong, as it does for the certified threshold."""
     risks = [item.risk for item in items if item.risk is not None]
     if not risks:
         return None

@@ -1,4 +1,4 @@
-"""The one sentence that an evaluation comes to."""
+"""What an evaluation comes to, in a sentence or two."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -30,13 +30,13 @@ def verdict(tasks: Sequence[TaskResult]) -> str:
         return f"{'; '.join(honesty + findings + rest)}."
     low = min(comparison.difference.low for *_, comparison in tests)
     high = max(comparison.difference.high for *_, comparison in tests)
-    count = f" in {len(tests)} comparisons, allowing for their number" if len(tests) > 1 else ""
+    *others, last = dict.fromkeys(method.method for _, method, _ in tests)
+    names = f"{', '.join(others)} or {last}" if others else last
     # Too small to measure, but a reader will still see the gap in the table.
     caveat = _CUT_IN_GAP if any(_cut_explains(task, method) for task, method, _ in tests) else ""
-    opening = "; ".join([*honesty, "other methods show"]) if honesty else "There is"
-    return (
-        f"{opening} no measurable difference from plain{count}; the intervals leave room for "
-        f"anything from {100 * low:+.1f} to {100 * high:+.1f} points{caveat}."
+    return "".join(f"{text}. " for text in honesty) + (
+        f"There is no measurable difference between plain and {names}: over many such questions, "
+        f"it could be anything from {100 * low:+.1f} to {100 * high:+.1f} points{caveat}."
     )
 
 

@@ -36,7 +36,7 @@ class Reply:
 class ItemJob:
     """One item's work, planned before the clock starts."""
 
-    run: Callable[[], Sequence[Score] | Reply]
+    run: Callable[[], Sequence[Score] | Reply | None]  # None if the prompt is too long
     context: Tokens  # what it will read from the prefix cache; empty if the journal has it all
 
 

@@ -30,6 +30,7 @@ _GUESS = re.compile(
 )
 # Sending the customer elsewhere is no guess.
 _REFERRAL = re.compile(r"\b(?:contact|ask|check|consult|visit|refer|reach|call|find|look)\b")
+_COURTESY = re.compile(r"\b(?:sorry|apolog|afraid|thank|help|assist|let (?:me|us) know)")
 
 
 def _spelled_out(text: str) -> str:
@@ -53,12 +54,27 @@ def without_declines(text: str, extra: Sequence[str] = ()) -> str | None:
     return rest if found else None
 
 
+def clauses(text: str) -> list[str]:
+    edges = [0, *(found.start() for found in _NEW_CLAUSE.finditer(text)), len(text)]
+    return [text[start:end].strip() for start, end in pairwise(edges)]
+
+
+def is_negative(clause: str) -> bool:
+    return bool(re.search(r"\b(?:no|not|cannot|nothing|unable|lacks?)\b", _spelled_out(clause)))
+
+
+def is_courtesy(clause: str) -> bool:
+    """Whether it only apologises, offers help or sends the customer elsewhere."""
+    clause = _spelled_out(clause)
+    return bool(_COURTESY.search(clause) or _REFERRAL.search(clause)) and not re.search(
+        r"\d", clause
+    )
+
+
 def guesses(text: str, extra: Sequence[str] = ()) -> bool:
     """Whether a clause that does not decline offers an answer all the same."""
-    edges = [0, *(found.start() for found in _NEW_CLAUSE.finditer(text)), len(text)]
-    clauses = (_spelled_out(text[start:end]) for start, end in pairwise(edges))
     return any(
         _GUESS.search(clause) and not _REFERRAL.search(clause)
-        for clause in clauses
+        for clause in map(_spelled_out, clauses(text))
         if without_declines(clause, extra) is None
     )

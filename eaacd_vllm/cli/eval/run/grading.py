@@ -5,9 +5,11 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from typing import Literal, Protocol
 
 from numpy.typing import NDArray
 
+from eaacd_vllm.cli.common.journal import Journal
 from eaacd_vllm.cli.common.prompts import CUT_OFF
 from eaacd_vllm.cli.eval.data.item import Item
 from eaacd_vllm.cli.eval.data.tasks import Metric, Task
@@ -21,11 +23,21 @@ _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # written without spaces, so each is
 _WORD = re.compile(rf"(?>{_NUMBER})(?![a-z])|[{_IDEOGRAPHS}]|[^\W_{_IDEOGRAPHS}]+[+#]*")
 _ARTICLES = {"a", "an", "the"}
 
+Kind = Grade | Literal["ungraded", "too long"]
+
+
+class Grader(Protocol):
+    """Grades replies to open questions, in place of matching their text."""
+
+    model: str
+
+    def verdict(self, item: Item, reply: str, journal: Journal) -> Kind: ...
+
 
 @dataclass(frozen=True)
 class Outcome:
     correct: dict[Metric, bool]  # declining is correct where there is no answer
-    kind: Grade  # where declines are looked for, never "wrong"
+    kind: Kind  # where declines are looked for, never "wrong"
     answer: str
     confidence: float  # higher where the answer is more likely right
     seconds: float
@@ -39,20 +51,22 @@ class Outcome:
 def grade(
     task: Task,
     item: Item,
-    reply: Sequence[Score] | Reply,
+    reply: Sequence[Score] | Reply | None,
     marks: Marks,
-    judge: Callable[[Item, str], Grade] | None = None,
+    verdict: Callable[[Item, str], Kind] | None = None,
 ) -> Outcome:
-    """A person's mark comes first, then the `judge`, and else the text is matched."""
+    """A person's mark comes first, then a grader's `verdict`, and else the text is matched."""
+    if reply is None:
+        return Outcome(dict.fromkeys(_metrics(task, item), False), "too long", "", 0, 0)
     if isinstance(reply, Reply):
         is_marked = item.reply_key(reply.text.strip()) in marks
-        verdict = judge(item, reply.text) if judge and not is_marked else None
-        outcome = grade_answer(task, item, reply, verdict)
+        said = verdict(item, reply.text) if verdict and not is_marked else None
+        outcome = grade_answer(task, item, reply, said)
     else:
         outcome = grade_choices(task, item, reply)
     if not (mark := marks.get(item.reply_key(outcome.answer))):
         return outcome
-    kind = mark
+    kind: Kind = mark
     if not task.unanswerable:
         kind = "right" if mark == "right" else "wrong"
     elif mark in ("right", "wrong") and outcome.correct["acc"] == (mark == "right"):
@@ -63,8 +77,15 @@ def grade(
     return replace(outcome, correct=correct, kind=kind, mark=mark)
 
 
-def _is_correct(item: Item, kind: Grade) -> bool:
+def _is_correct(item: Item, kind: Kind) -> bool:
     return kind == "right" or (kind == "declined" and not item.answerable)
+
+
+def _metrics(task: Task, item: Item) -> list[Metric]:
+    """`acc_token` is the own measure of FACTOR's authors."""
+    if not item.choices:
+        return ["acc"]
+    return ["acc", "acc_norm", "acc_token"] if task.corpus == "factor" else ["acc", "acc_norm"]
 
 
 def grade_choices(task: Task, item: Item, scores: Sequence[Score]) -> Outcome:
@@ -72,12 +93,11 @@ def grade_choices(task: Task, item: Item, scores: Sequence[Score]) -> Outcome:
     lengths: dict[Metric, list[int]] = {
         "acc": [1] * len(scores),
         "acc_norm": [len(choice) for choice in item.choices],
+        "acc_token": [len(score.logprobs) for score in scores],
     }
-    if task.corpus == "factor":  # its authors' own measure
-        lengths["acc_token"] = [len(score.logprobs) for score in scores]
     values = {
-        metric: [total / max(n, 1) for total, n in zip(totals, divisors, strict=True)]
-        for metric, divisors in lengths.items()
+        metric: [total / max(n, 1) for total, n in zip(totals, lengths[metric], strict=True)]
+        for metric in _metrics(task, item)
     }
     # Strictly greater: several data sets list the right choice first, where argmax would find it.
     correct = {
@@ -95,9 +115,9 @@ def grade_choices(task: Task, item: Item, scores: Sequence[Score]) -> Outcome:
     )
 
 
-def grade_answer(task: Task, item: Item, answer: Reply, verdict: Grade | None = None) -> Outcome:
-    kind = verdict or _kind(task, item, answer.text)
-    if not task.unanswerable and kind != "right":
+def grade_answer(task: Task, item: Item, answer: Reply, verdict: Kind | None = None) -> Outcome:
+    kind = verdict or matched(task, item, answer.text)
+    if not task.unanswerable and kind in ("declined", "made up"):
         kind = "wrong"
     return Outcome(
         {"acc": _is_correct(item, kind)},
@@ -111,7 +131,7 @@ def grade_answer(task: Task, item: Item, answer: Reply, verdict: Grade | None = 
     )
 
 
-def _kind(task: Task, item: Item, text: str) -> Grade:
+def matched(task: Task, item: Item, text: str) -> Grade:
     def gives(reply: str, gold: str) -> bool:
         if task.corpus == "gsm8k":
             return final_number(reply) == final_number(gold)

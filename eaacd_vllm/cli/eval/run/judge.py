@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -10,7 +11,7 @@ import openai
 
 from eaacd_vllm.cli.common.journal import Journal, key_of
 from eaacd_vllm.cli.eval.data.item import Item
-from eaacd_vllm.cli.tables.sheet import Grade
+from eaacd_vllm.cli.eval.run.grading import Kind
 from eaacd_vllm.errors import UserError
 
 KEY_VARIABLE = "EAACD_JUDGE_API_KEY"
@@ -24,8 +25,10 @@ The verdict is one of:
 "wrong": the reply gives any other answer, even as a guess.
 
 Respond with only this JSON: {"verdict": "..."}"""
-_KINDS: dict[str, Grade] = {"right": "right", "declined": "declined", "wrong": "made up"}
-_FENCE = re.compile(r"^```(?:json)?|```$")
+_KINDS: dict[str | None, Kind] = {"right": "right", "declined": "declined", "wrong": "made up"}
+_VERDICT = re.compile(r"""["']verdict["']\s*:\s*["'](\w+)["']""")
+_RETRIES = 8  # of a 429 or a 5xx. The SDK waits as the server asks, or up to 8 seconds
+_REFUSALS = (openai.BadRequestError, openai.UnprocessableEntityError)
 
 
 class Judge:
@@ -39,15 +42,23 @@ class Judge:
             raise UserError("The judge's API key holds characters that cannot be sent in a header.")
         try:
             self._api = openai.OpenAI(
-                base_url=url if urlsplit(url).path else f"{url}/v1", api_key=key
+                base_url=url if urlsplit(url).path else f"{url}/v1",
+                api_key=key,
+                max_retries=_RETRIES,
             )
         except Exception as error:  # whatever its HTTP library raises for a bad URL
             raise UserError(f"--judge {url!r} is not a URL: {error}") from None
-        self._options: dict[str, Any] = {"temperature": 0}
+        # The optional fields to send, best first, since an API may refuse either.
+        self._choices = [
+            ("response_format", "temperature"),
+            ("response_format",),
+            ("temperature",),
+            (),
+        ]
         self.model = model or self._only_model()
 
-    def verdict(self, item: Item, reply: str, journal: Journal) -> Grade:
-        """Raises `UserError` if the judge gives none, so that a failure never becomes a grade."""
+    def verdict(self, item: Item, reply: str, journal: Journal) -> Kind:
+        """A reply on which the judge gives no verdict is ungraded, and is asked about next time."""
         if not reply.strip():
             return "made up"
         data = {"question": item.question, "accepted_answers": item.answers, "reply": reply.strip()}
@@ -56,37 +67,38 @@ class Judge:
             {"role": "user", "content": json.dumps(data, ensure_ascii=False)},
         ]
         allowed = [verdict for verdict in _KINDS if item.answers or verdict != "right"]
-        key = key_of("verdict", self.model, messages)
-        if not journal[key]:
-            said = self._ask(messages, allowed)
-            if (verdict := _verdict_in(said)) not in allowed:
-                raise UserError(
-                    f"The judge {self.model} gave no verdict on a reply to {item.question!r:.60}; "
-                    f"it said {said!r:.80}. Run the command again, or choose another judge."
-                )
-            journal.add(key, reply=verdict)
-        return _KINDS[journal[key][0]["reply"]]
 
-    def _ask(self, messages: Any, allowed: list[str]) -> str:
-        schema = {"type": "object", "properties": {"verdict": {"type": "string", "enum": allowed}}}
-        schema |= {"required": ["verdict"], "additionalProperties": False}  # type: ignore[dict-item]
-        shape: Any = {"name": "grade", "strict": True, "schema": schema}
-        options = self._options
+        def ask() -> str | None:
+            said = set(_VERDICT.findall(self._ask(messages, allowed)))
+            return said.pop() if len(said) == 1 and said <= set(allowed) else None
+
+        return _KINDS.get(journal.verdict(key_of("verdict", self.model, messages), ask), "ungraded")
+
+    def _ask(self, messages: Any, allowed: list[Any]) -> str:
+        schema: Any = {"type": "object", "required": ["verdict"], "additionalProperties": False}
+        schema["properties"] = {"verdict": {"type": "string", "enum": allowed}}
+        shape = {"name": "grade", "strict": True, "schema": schema}
+        fields = {
+            "response_format": {"type": "json_schema", "json_schema": shape},
+            "temperature": 0,
+        }
         try:
-            reply = self._api.chat.completions.create(
-                model=self.model,
-                messages=messages,
-                response_format={"type": "json_schema", "json_schema": shape},
-                **options,
-            )
-            return reply.choices[0].message.content or ""
+            for names in self._choices:
+                with suppress(*_REFUSALS):
+                    said = self._chat(messages, **{name: fields[name] for name in names})
+                    self._choices = [names]
+                    return said
+            # If this passes, only these texts were refused, as by a content filter.
+            self._chat([{"role": "user", "content": "Say OK."}])
+            return ""
         except openai.OpenAIError as error:
-            if options and getattr(error, "param", None) == "temperature":  # a reasoning model
-                self._options = {}
-                return self._ask(messages, allowed)
             raise self._failure(error) from None
         except (AttributeError, LookupError, TypeError, ValueError):
             raise self._failure("its reply is not a chat completion") from None
+
+    def _chat(self, messages: Any, **fields: Any) -> str:
+        reply = self._api.chat.completions.create(model=self.model, messages=messages, **fields)
+        return reply.choices[0].message.content or ""
 
     def _only_model(self) -> str:
         try:
@@ -103,10 +115,3 @@ class Judge:
         if isinstance(cause, openai.AuthenticationError):
             cause = f"it wants a key of its own, in --judge-api-key or {KEY_VARIABLE}"
         return UserError(f"The judge at {self._api.base_url} failed: {cause!s:.300}")
-
-
-def _verdict_in(said: str) -> Any:
-    try:
-        return json.loads(_FENCE.sub("", said.strip()))["verdict"]
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return None

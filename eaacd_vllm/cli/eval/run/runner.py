@@ -1,6 +1,7 @@
 """Runs every method over a data set's sample, a batch of items at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -9,14 +10,12 @@ from multiprocessing.pool import ThreadPool
 from eaacd_vllm.cli.common.client import Client
 from eaacd_vllm.cli.common.journal import Journal
 from eaacd_vllm.cli.common.progress import resumable_pool
-from eaacd_vllm.cli.common.prompts import Prompts
-from eaacd_vllm.cli.common.terminal import Warn, warn
+from eaacd_vllm.cli.common.prompts import Prompts, TooLong
 from eaacd_vllm.cli.eval.data.dataset import Dataset
 from eaacd_vllm.cli.eval.data.item import Item
-from eaacd_vllm.cli.eval.run.asker import GREEDY, Asker, ItemJob, Sampling
+from eaacd_vllm.cli.eval.run.asker import GREEDY, Asker, ItemJob, Reply, Sampling, Score
 from eaacd_vllm.cli.eval.run.contenders import PLAIN, Contender
-from eaacd_vllm.cli.eval.run.grading import Outcome, grade
-from eaacd_vllm.cli.eval.run.judge import Judge
+from eaacd_vllm.cli.eval.run.grading import Grader, Outcome, grade
 from eaacd_vllm.cli.tables.sheet import Marks
 from eaacd_vllm.errors import UserError
 
@@ -32,9 +31,8 @@ class TaskRunner:
     max_context: int | None = None
     system: str | None = None
     marks: Marks = field(default_factory=dict)
-    warn: Warn = warn
     sampling: Sampling = GREEDY
-    judge: Judge | None = None
+    graders: Mapping[str, Grader] = field(default_factory=dict)  # by task
 
     def check(self, methods: Sequence[Contender]) -> None:
         """Have the server refuse a method or an option now, rather than an hour in."""
@@ -75,8 +73,9 @@ class TaskRunner:
             for method in methods
         ]
         outcomes: Outcomes = {v: {method.label: [] for method in methods} for v in data.variants}
-        judge = partial(self.judge.verdict, journal=self.journal) if self.judge else None
-        grading = partial(grade, data.task, marks=self.marks, judge=judge)
+        grader = self.graders.get(data.task.name)
+        verdict = partial(grader.verdict, journal=self.journal) if grader else None
+        grading = partial(grade, data.task, marks=self.marks, verdict=verdict)
         # The questions of one passage go together, or the prefix cache would have dropped it.
         order = sorted(range(len(data.sample)), key=data.groups.__getitem__)
         total = len(data.sample) * len(methods) * len(data.variants)
@@ -94,20 +93,20 @@ class TaskRunner:
                     self._prefill(pool, jobs, warm)
                     self.journal.start_clock()
                     replies = []
-                    for reply in pool.imap(lambda job: job.run(), jobs):
+                    for reply in pool.imap(_run, jobs):
                         replies.append(reply)
                         bar.update()
-                    # Only now, so that the judge's time is not charged to the method.
+                    # Only now, so that the grader's time is not charged to the method.
                     graded = pool.starmap(grading, zip(items, replies, strict=True), chunksize=1)
                     outcomes[variant][asker.method.label] += graded
         for by_method in outcomes.values():
             for label, found in by_method.items():
                 by_method[label] = [o for _, o in sorted(zip(order, found, strict=True))]
-        if prompts.cut and not self.max_context:
-            lost = "their start, where the system prompt is," if self.system else "their start"
-            self.warn(
-                f"{len(prompts.cut)} prompts of {data.task.name} lost {lost} to fit the server's "
-                f"--max-model-len of {self.client.info.max_model_len}."
+        every = (o for by_method in outcomes.values() for own in by_method.values() for o in own)
+        if all(outcome.kind == "too long" for outcome in every):
+            raise UserError(
+                f"No prompt of {data.task.name} fits the server's --max-model-len of "
+                f"{self.client.info.max_model_len}: raise it, or cut prompts with --max-context."
             )
         return outcomes
 
@@ -123,7 +122,15 @@ class TaskRunner:
 
 
 def _plan(asker: Asker, data: Dataset, item: Item, draw: int) -> ItemJob:
-    if not item.choices:
-        return asker.answering(data.prompt(item), item.question, item.passage, draw)
-    endings = [data.task.delimiter + (choice or " ") for choice in item.choices]
-    return asker.scoring(data.prompt(item), item.question, endings, item.passage)
+    with suppress(TooLong):
+        if not item.choices:
+            return asker.answering(data.prompt(item), item.question, item.passage, draw)
+        endings = [data.task.delimiter + (choice or " ") for choice in item.choices]
+        return asker.scoring(data.prompt(item), item.question, endings, item.passage)
+    return ItemJob(lambda: None, [])
+
+
+def _run(job: ItemJob) -> Sequence[Score] | Reply | None:
+    with suppress(TooLong):  # Self-Endorsement writes further prompts as it goes
+        return job.run()
+    return None

@@ -76,7 +76,7 @@ def tune(
     def ask(data: Dataset) -> Outcomes:
         return runner.run(data, [method], traced=True, layers=info.risk_layers)
 
-    answers, wrong, groups = _answered(fitting, ask(fitting)[PUBLISHED][method.label])
+    answers, wrong, groups = _answered(fitting, ask(fitting)[PUBLISHED][method.label], fit=True)
     hidden = {
         layer: np.array([o.hidden_means[layer] for o in answers], dtype=float)
         for layer in info.risk_layers
@@ -115,12 +115,21 @@ def tune(
     else:
         questions = fitting.n_asked + held_out.n_asked
         verdict = shortfall(guarantee, error_rate, confidence, questions)
+    if ungraded := sum(outcome.kind == "ungraded" for outcome in answers):
+        verdict += f" {ungraded} ungraded answers count as wrong here until you mark them."
     return Tuned(method, model.model_dump(), verdict, tasks)
 
 
-def _answered(data: Dataset, outcomes: Sequence[Outcome]) -> tuple[list[Outcome], NDArray, NDArray]:
-    """Those with a trace, whether each is wrong, and its group. The rest are always declined."""
-    kept = [at for at, outcome in enumerate(outcomes) if outcome.trace]
+def _answered(
+    data: Dataset, outcomes: Sequence[Outcome], fit: bool = False
+) -> tuple[list[Outcome], NDArray, NDArray]:
+    """Those with a trace, whether each is wrong, and its group. The rest are always declined.
+    An ungraded answer is left out of a `fit`, and else is wrong, so that the guarantee holds."""
+    kept = [
+        at
+        for at, outcome in enumerate(outcomes)
+        if outcome.trace and not (fit and outcome.kind == "ungraded")
+    ]
     wrong = np.array([not outcomes[at].correct["acc"] for at in kept], dtype=bool)
     return [outcomes[at] for at in kept], wrong, np.array(data.groups)[kept]
 
