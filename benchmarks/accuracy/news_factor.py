@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.harness import save
 from eaacd_vllm.cli.common.client import Client, add_server_arguments
 from eaacd_vllm.cli.common.journal import Journal
+from eaacd_vllm.cli.common.prompts import Prompts
 from eaacd_vllm.cli.eval.data import dataset
 from eaacd_vllm.cli.eval.data.tasks import TASKS
 from eaacd_vllm.cli.eval.report import display
@@ -36,9 +37,8 @@ def main() -> None:
     data = dataset.load(TASKS["news_factor"], args.data)
     data = data.fair(data.sample[ALREADY_SEEN:][: args.limit])
     with Client(args.url, args.api_key) as client:
-        runner = TaskRunner(
-            client, Journal(args.output, client.origin), 24, max_context=MAX_CONTEXT
-        )
+        prompts = Prompts(client, max_context=MAX_CONTEXT)
+        runner = TaskRunner(prompts, Journal(args.output, client.origin), 24)
         (result,) = summarise(data, runner.run(data, parse_methods(["temper", "eaacd"])))
     display.show_task(result)
     print(verdict([result]))

@@ -54,7 +54,7 @@ class ServerInfo:
     max_model_len: int
     methods: list[str]
     defaults: Json  # empty on a server started without --decoding
-    dtype: str | None = None  # likewise
+    dtype: str | None = None  # unknown without --decoding
     fingerprint: str | None = None  # of the checkpoint's weights
     risk_layers: tuple[int, ...] = ()  # whose hidden states the explain route gives
     observers: dict[str, Json] = field(default_factory=dict, hash=False)  # on offer, by name

@@ -1,4 +1,4 @@
-"""Types of flags, and text that is given on the command line. Light to import."""
+"""Types of flags, and text that is given on the command line."""
 
 import argparse
 import sys

@@ -1,6 +1,7 @@
 """Log-probabilities of continuations, asking the server for no token twice."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from os.path import commonprefix
 
@@ -20,35 +21,37 @@ def shared_length(sequences: Sequence[Tokens]) -> int:
     return len(commonprefix(sequences))  # it compares any sequences, not only paths
 
 
+def split_choices(prompt: Tokens, wholes: list[Tokens]) -> tuple[Tokens, list[Tokens]]:
+    """One context for all the choices, and each choice's own tokens. Tokens merge across the join,
+    so each of `wholes` is the prompt and a choice, encoded together."""
+    length = max(1, shared_length([prompt, *(whole[:-1] for whole in wholes)]))
+    return wholes[0][:length], [whole[length:] for whole in wholes]
+
+
+@dataclass
 class Prompts:
     """Turns text into token ids with the server's tokenizer. Only `max_context` cuts a prompt."""
 
-    def __init__(
-        self,
-        client: Client,
-        chat: bool = False,
-        max_context: int | None = None,
-        system: str | None = None,
-    ) -> None:
-        self.client, self.chat, self.max_context = client, chat, max_context
-        self._tokenize_chat = partial(client.tokenize_chat, system=system)
-        self._tokenize = lru_cache(maxsize=8192)(client.tokenize)  # once, not once a method
+    client: Client
+    chat: bool = False
+    max_context: int | None = None
+    system: str | None = None
+
+    def __post_init__(self) -> None:
+        self._tokenize_chat = partial(self.client.tokenize_chat, system=self.system)
+        self._tokenize = lru_cache(maxsize=8192)(self.client.tokenize)  # once, not once a method
         self._cut: dict[int, int] = {}  # by a prompt's hash: the tokens lost from its start
 
     def encode(self, prompt: str, new_tokens: int) -> Tokens:
         return self._fit(prompt, self._whole(prompt), new_tokens)
 
     def encode_choices(self, prompt: str, choices: Sequence[str]) -> tuple[Tokens, list[Tokens]]:
-        """One context for all the choices, and each choice's own tokens."""
         if self.chat:
             context = self._tokenize_chat(prompt)
             endings = [self._tokenize(choice.removeprefix(" "), False) for choice in choices]
         else:
-            # Tokens merge across the join, so each text is encoded whole and split afterwards.
             wholes = [self._tokenize(prompt + choice) for choice in choices]
-            length = shared_length([self._tokenize(prompt.rstrip()), *wholes])
-            length = max(1, min(length, *(len(whole) - 1 for whole in wholes)))
-            context, endings = wholes[0][:length], [whole[length:] for whole in wholes]
+            context, endings = split_choices(self._tokenize(prompt.rstrip()), wholes)
         return self._fit(prompt, context, max(map(len, endings)) + 1), endings
 
     def marking(self, prompt: str, passage: str, context: Tokens) -> Json:

@@ -9,8 +9,8 @@ A result of None is unknown, as is that of a reply that could not be graded.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 from itertools import compress
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray

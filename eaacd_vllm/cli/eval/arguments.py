@@ -1,4 +1,4 @@
-"""The command-line options that `eaacd eval` and `eaacd tune` share. Light to import."""
+"""The command-line options that `eaacd eval` and `eaacd tune` share."""
 
 import argparse
 from contextlib import suppress

@@ -8,6 +8,7 @@ from pathlib import Path
 from eaacd_vllm.cli.common.client import Client
 from eaacd_vllm.cli.common.flags import text_or_file
 from eaacd_vllm.cli.common.journal import Journal
+from eaacd_vllm.cli.common.prompts import Prompts
 from eaacd_vllm.cli.common.terminal import Warnings, printable
 from eaacd_vllm.cli.eval import arguments
 from eaacd_vllm.cli.eval.data import dataset
@@ -61,16 +62,10 @@ class Measurement:
             if bare := sum(not data.items[index].passage for index in set(data.sample)):
                 self.warn(f"{bare} items have no passage, so {needy[0]} answers them plainly.")
         self.journal = Journal(self.folder, self.client.origin, self.warn)
+        args, sampling = self.args, Sampling(self.args.temperature, self.args.seed)
+        prompts = Prompts(self.client, arguments.is_chat(args), args.max_context, self.system)
         runner = TaskRunner(
-            self.client,
-            self.journal,
-            self.args.concurrency,
-            arguments.is_chat(self.args),
-            self.args.max_context,
-            self.system,
-            self.marks,
-            Sampling(self.args.temperature, self.args.seed),
-            self.graders,
+            prompts, self.journal, args.concurrency, self.marks, sampling, self.graders
         )
         runner.check(methods)
         return runner

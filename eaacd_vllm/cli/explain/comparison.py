@@ -34,7 +34,7 @@ class Comparison:
         return next((at for at, (a, b) in enumerate(pairs) if a["token_id"] != b["token_id"]), None)
 
     @property
-    def sentences(self) -> dict[str, list["Judged"]]:
+    def sentences(self) -> dict[str, list["SentenceRow"]]:
         """By method, where there are any."""
         sides = {"plain": self.plain, self.method: self.contrasted}
         return {
@@ -85,8 +85,8 @@ def footnote(choice: Json) -> str:
     return ", ".join(notes)
 
 
-class Judged(NamedTuple):
-    """A sentence's row, in words that the terminal and the page share."""
+class SentenceRow(NamedTuple):
+    """A judged sentence, in words that the terminal and the page share."""
 
     text: str
     flagged: bool
@@ -94,12 +94,14 @@ class Judged(NamedTuple):
     quotes: list[str]
 
 
-def judged_sentences(choice: Json) -> list[Judged]:
+def judged_sentences(choice: Json) -> list[SentenceRow]:
     """There are none unless the server judged them."""
     holder = choice.get("message", choice)
     text = holder.get("content", holder.get("text"))
     return [
-        Judged(text[each["start"] : each["end"]], each["flagged"], _verdict(each), _quotes(each))
+        SentenceRow(
+            text[each["start"] : each["end"]], each["flagged"], _verdict(each), _quotes(each)
+        )
         for each in holder.get("sentences", ())
     ]
 

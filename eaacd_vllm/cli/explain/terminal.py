@@ -8,7 +8,7 @@ import math
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from eaacd_vllm.cli.common.client import Json
@@ -47,6 +47,12 @@ def _text(text: str) -> Text:
     return Text(printable(text))
 
 
+def _table(*headings: str, caption: str | None = None) -> Table:
+    columns = (Column(heading, overflow="fold") for heading in headings)
+    look: Json = {"box": box.SIMPLE_HEAD, "show_edge": False, "caption_justify": "left"}
+    return Table(*columns, caption=caption, **look)
+
+
 def _answer(trace: list[Json]) -> Text:
     text = Text()
     for step in trace:
@@ -62,9 +68,7 @@ def _answer(trace: list[Json]) -> Text:
 def _changes(comparison: Comparison) -> Table:
     context = [*comparison.contrasted["prompt_tokens"]]
     context += [step["token"] for step in comparison.contrasted["trace"]]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in ("#", "chosen", "its plain p", "instead of", "λ", "masked context"):
-        table.add_column(heading, overflow="fold")
+    table = _table("#", "chosen", "its plain p", "instead of", "λ", "masked context")
     for index, step in enumerate(comparison.contrasted["trace"]):
         if is_changed(step):
             table.add_row(
@@ -84,9 +88,15 @@ def _reliance(trace: list[Json]) -> Table:
         "Reliance is how far the passage raised a token's log-probability, not whether it "
         f"supports it. Shades start at {', '.join(f'{times}×' for times in SHADES)}."
     )
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, caption=caption, caption_justify="left")
-    for heading in ("#", "chosen", "its plain p", "without the passage", "reliance", "instead of"):
-        table.add_column(heading, overflow="fold")
+    table = _table(
+        "#",
+        "chosen",
+        "its plain p",
+        "without the passage",
+        "reliance",
+        "instead of",
+        caption=caption,
+    )
     for index, step in enumerate(trace):
         if shade(step) or is_changed(step):
             table.add_row(
@@ -100,9 +110,7 @@ def _reliance(trace: list[Json]) -> Table:
 
 
 def _sentences(comparison: Comparison) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for heading in ("answer", "sentence", "chance unsupported", "sources"):
-        table.add_column(heading, overflow="fold")
+    table = _table("answer", "sentence", "chance unsupported", "sources")
     for method, sentences in comparison.sentences.items():
         for each in sentences:
             verdict = Text(printable(each.verdict), FLAGGED if each.flagged else "")

@@ -1,7 +1,6 @@
 """Group preference: whether the high group favours right answers, and the low groups wrong ones."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from eaacd_vllm.cli.common.journal import digest
+from eaacd_vllm.cli.common.prompts import Tokens, split_choices
 from eaacd_vllm.cli.eval.data.item import Item
 from eaacd_vllm.cli.eval.data.tasks import Task
 from eaacd_vllm.cli.study.intervals import interval, spell
@@ -21,7 +21,6 @@ from eaacd_vllm.methods.eaacd.settings import Settings
 from eaacd_vllm.options import Options
 
 SOURCES = ("high", "low", "model")
-Tokens = list[int]
 
 
 def measure(
@@ -48,13 +47,11 @@ def encode(
     """One context for all the choices, and each choice's own tokens."""
     tokenize = subject.tokenizer.encode
     prompt = task.ask(item)
-    # Tokens merge across the join, so each text is encoded whole and split afterwards.
     wholes = [tokenize(prompt + task.delimiter + choice) for choice in item.choices]
-    length = len(commonprefix([tokenize(prompt.rstrip()), *(whole[:-1] for whole in wholes)]))
-    if not length:
+    context, endings = split_choices(tokenize(prompt.rstrip()), wholes)
+    if any(whole[0] != context[0] or len(whole) < 2 for whole in wholes):
         raise UserError(f"The prompt {prompt[:60]!r} is too short to score a choice after it.")
-    context, endings = wholes[0][:length], [whole[length:] for whole in wholes]
-    if max_context and length > max_context:
+    if max_context and len(context) > max_context:
         bos = int(context[0] == subject.tokenizer.bos_token_id)
         context = context[:bos] + context[bos - max_context :]
     subject.check_fits(len(context) + max(map(len, endings)), "--max-context")

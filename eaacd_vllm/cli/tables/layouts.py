@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
+from eaacd_vllm.cli.common.terminal import Warn
 from eaacd_vllm.cli.tables.rows import Record, is_blank
 from eaacd_vllm.cli.tables.template import column_name
 
@@ -72,19 +73,18 @@ def is_chat(value: Any) -> bool:
     return bool(messages) and all(isinstance(each, dict) and "role" in each for each in messages)
 
 
-def from_chat(row: Record, has_answer: bool) -> tuple[Record, list[str]]:
-    """A chat's last question, and its reply if the row has no other answer. With any warnings."""
+def from_chat(row: Record, has_answer: bool, warn: Warn) -> Record:
+    """With a chat's last question in place of the chat."""
     column = next((c for c in ("messages", "input", "prompt") if is_chat(row.cells.get(c))), None)
     if column is None:
-        return row, []
+        return row
     *turns, last = messages = [*map(with_usual_role, row.cells[column])]
     if last["role"] != "assistant":
         turns = messages
     if not turns or turns[-1]["role"] != "user":
         row.refuse(f"{column!r} does not end with a user's question; `eaacd audit` reads chat logs")
-    added, warnings = {"question": message_text(turns[-1])}, []
     if len(turns) > 1:
-        warnings.append(f"Only the last question in {column!r} is asked; --system gives a prompt.")
+        warn(f"Only the last question in {column!r} is asked; --system gives a prompt.")
     if last["role"] == "assistant" and not has_answer:
         row.refuse(
             f"{column!r} ends with a reply, and no column holds an accepted answer. `eaacd audit` "
@@ -93,7 +93,7 @@ def from_chat(row: Record, has_answer: bool) -> tuple[Record, list[str]]:
         )
     cells = {name: cell for name, cell in row.cells.items() if name != column}
     headers = [header for header in row.headers if column_name(header) != column]
-    return _with(replace(row, cells=cells, headers=headers), added), warnings
+    return _with(replace(row, cells=cells, headers=headers), {"question": message_text(turns[-1])})
 
 
 def from_alpaca(row: Record) -> Record:

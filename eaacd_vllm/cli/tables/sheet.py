@@ -64,11 +64,23 @@ def marks_in(rows: list[Record], spellings: Mapping[str, Grade] = SPELLINGS) -> 
             row.refuse(f"this release reads version {VERSION}, not {version[:20]!r}")
         key, outcome = row.prose("key"), _mark(row, "outcome", SPELLINGS)
         typed_over = outcome if key and outcome and outcome[0] != key[0] else None
-        if mark := typed_over or _mark(row, "your_mark", spellings):
+        mark = typed_over or _mark(row, "your_mark", spellings)
+        if not mark and _is_correct_edited(row, outcome):
+            row.refuse("'correct' was typed over, and a mark belongs under 'your mark'")
+        if mark:
             other, where = found.setdefault(row.text("key").strip()[1:], (mark, row))
             if (other == "right") != (mark == "right"):
                 row.refuse(f"marked {mark}, but the same reply is marked {other} at {where.where}")
     return {key: mark for key, (mark, _) in found.items()}
+
+
+def _is_correct_edited(row: Record, outcome: Grade | None) -> bool:
+    """That column of an evaluation's sheet is next to the one for marks."""
+    if "outcome" not in row.cells:
+        return False
+    declined = "yes" if row.prose("answerable").casefold() == "no" else "no"
+    expected = {"right": "yes", "declined": declined, None: ""}.get(outcome, "no")
+    return row.prose("correct").casefold() not in ("", expected)
 
 
 def _mark(row: Record, column: str, spellings: Mapping[str, Grade]) -> Grade | None:

@@ -1,4 +1,4 @@
-"""A prompt with columns in braces. Light to import."""
+"""A prompt with columns in braces."""
 
 import re
 from collections.abc import Mapping

@@ -86,7 +86,7 @@ def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace
 
     measurement = Measurement(client, args, _run_folder(args.output))
     data = measurement.load(task, "Tuning uses the normalised text.")
-    # Each way refuses too few questions before the first request.
+    # Both branches check that there are enough questions before they send a request.
     if args.risk:
         methods = [parse_method(specs[0] if specs else client.info.defaults["decoding"])]
         if args.held_out:
@@ -135,7 +135,7 @@ def _run_folder(output: Path) -> Path:
 
 
 def _check_output(path: Path) -> None:
-    """A slip of the tab key must not replace someone's questions or hand-written settings."""
+    """A mistyped --output must not replace someone's questions or hand-written settings."""
     if path.is_dir():
         raise UserError(f"--output names the file to write, and {path} is a folder.")
     if path.is_file() and not (_run_folder(path) / "journal.jsonl").exists():

@@ -111,6 +111,8 @@ def test_marks_are_read_back_and_never_lost(bot, tmp_path, capsys):
     for bad, message in (
         ([rows[0] | {"your mark": "so-so"}], "line 2: a mark is right, wrong"),
         ([rows[0], rows[0] | {"your mark": "right"}], "line 3: marked right, but the same reply"),
+        ([rows[1] | {"correct": "wrong"}], "line 2: 'correct' was typed over"),
+        ([rows[1] | {"correct": "no"}], "line 2: 'correct' was typed over"),
         ([{"question": "mine", "answer": "too"}], "not an items.csv of eaacd's"),
     ):
         save(bad, out / "items.csv")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from string import ascii_lowercase
 from typing import Any
 
@@ -30,20 +31,17 @@ _NO_MATCH = -1
 def in_plain_columns(rows: list[Record], task: Task, warn: Warn) -> list[Record]:
     """A column that --column names is taken as it is."""
     columns, plain = Columns(task.columns), []
-    warnings: dict[str, None] = {}  # each once, in order
+    once = cache(lambda message: warn(message))  # for the whole file
     named = [*map(column_name, task.columns.values())]
     for row in rows:
         row = layouts.unnested(row, named)
         if "answer" not in task.columns or column_name(task.columns["answer"]) == "expected":
             row = layouts.from_promptfoo(row)
         if "question" not in task.columns:
-            row, said = layouts.from_chat(row, bool(columns.candidates("answer", row.cells)))
-            warnings |= dict.fromkeys(said)
+            row = layouts.from_chat(row, bool(columns.candidates("answer", row.cells)), once)
             if "instruction" not in placeholders(task.template):
                 row = layouts.from_alpaca(row)
         plain.append(row)
-    for warning in warnings:
-        warn(warning)
     return plain
 
 

@@ -1,4 +1,4 @@
-"""The tasks: where each lives, how it is asked and how it is marked. Light to import."""
+"""The tasks: where each lives, how it is asked and how it is marked."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -115,9 +115,10 @@ def coverage(tasks: Sequence[TaskResult], inches: float = 5) -> Figure:
         axes.set(xlim=(0, 100), ylim=(-1, 101), title=task.title if len(tasks) > 1 else "")
         axes.set(xlabel="Coverage: % of questions answered", ylabel="% of those answers wrong")
         axes.grid(color="0.92")
-        axes.legend(
-            fontsize=8, frameon=False, ncols=2, loc="upper center", bbox_to_anchor=(0.45, -0.2)
-        )
+        if axes.lines:  # there are none if no reply has a grade
+            axes.legend(
+                fontsize=8, frameon=False, ncols=2, loc="upper center", bbox_to_anchor=(0.45, -0.2)
+            )
     return figure
 
 

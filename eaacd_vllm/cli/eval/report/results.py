@@ -230,7 +230,7 @@ class Report(BaseModel):
     settings: Json
     methods: dict[str, Json]  # each one's options, with the server's defaults
     judge: str | None = None  # the model that graded, in place of matching text
-    entailment: str | None = None  # likewise
+    entailment: str | None = None  # the entailment model, if that did
     verdict: str
     gates: list[LimitCheck] = []
     warnings: list[str] = []

@@ -76,8 +76,9 @@ class Asker:
     ) -> None:
         """A traced answer also gets the hidden states of these `layers`."""
         self.method, self.task, self.prompts, self.journal = method, task, prompts, journal
-        self.client, self.traced, self.sampling = prompts.client, traced, sampling
-        self.layers = [str(layer) for layer in layers if traced]
+        self.client, self.sampling = prompts.client, sampling
+        self.traced = traced and not method.endorse  # which writes no single answer to trace
+        self.layers = [str(layer) for layer in layers if self.traced]
         self._unmarked = _Request(method.xargs, method.identity(self.client))
 
     def scoring(

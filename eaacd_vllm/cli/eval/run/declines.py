@@ -1,4 +1,4 @@
-"""Telling a reply that declines to answer from one that answers. Light to import."""
+"""Telling a reply that declines to answer from one that answers."""
 
 import re
 import unicodedata

@@ -82,7 +82,7 @@ def _is_correct(item: Item, kind: Kind) -> bool:
 
 
 def _metrics(task: Task, item: Item) -> list[Metric]:
-    """`acc_token` is the own measure of FACTOR's authors."""
+    """`acc_token` is the measure of FACTOR's authors."""
     if not item.choices:
         return ["acc"]
     return ["acc", "acc_norm", "acc_token"] if task.corpus == "factor" else ["acc", "acc_norm"]

@@ -24,15 +24,16 @@ Outcomes = dict[str, dict[str, list[Outcome]]]  # by variant, by method's label,
 
 @dataclass(frozen=True)
 class TaskRunner:
-    client: Client
+    prompts: Prompts
     journal: Journal
     concurrency: int = 64
-    chat: bool = False
-    max_context: int | None = None
-    system: str | None = None
     marks: Marks = field(default_factory=dict)
     sampling: Sampling = GREEDY
     graders: Mapping[str, Grader] = field(default_factory=dict)  # by task
+
+    @property
+    def client(self) -> Client:
+        return self.prompts.client
 
     def check(self, methods: Sequence[Contender]) -> None:
         """Have the server refuse a method or an option now, rather than an hour in."""
@@ -44,9 +45,9 @@ class TaskRunner:
             if len(method.xargs) > 1:
                 xargs = method.xargs | ({"passage": "Hi"} if method.needs_passage else {})
                 self.client.complete(prompt="Hi", max_tokens=1, vllm_xargs=xargs)
-        if self.system:
-            other = self.client.tokenize_chat("Hi", f"Another. {self.system}")
-            if self.client.tokenize_chat("Hi", self.system) == other:
+        if system := self.prompts.system:
+            other = self.client.tokenize_chat("Hi", f"Another. {system}")
+            if self.client.tokenize_chat("Hi", system) == other:
                 raise UserError(
                     "The server's chat template drops system messages: put the text of --system "
                     "into --template, with --chat."
@@ -59,19 +60,8 @@ class TaskRunner:
         traced: bool = False,
         layers: Sequence[int] = (),
     ) -> Outcomes:
-        prompts = Prompts(self.client, self.chat, self.max_context, self.system)
-        askers = [
-            Asker(
-                method,
-                data.task,
-                prompts,
-                self.journal,
-                traced and not method.endorse,
-                layers,
-                self.sampling,
-            )
-            for method in methods
-        ]
+        shared = data.task, self.prompts, self.journal
+        askers = [Asker(method, *shared, traced, layers, self.sampling) for method in methods]
         outcomes: Outcomes = {v: {method.label: [] for method in methods} for v in data.variants}
         grader = self.graders.get(data.task.name)
         verdict = partial(grader.verdict, journal=self.journal) if grader else None

@@ -45,7 +45,7 @@ def split(data: Dataset) -> tuple[Dataset, Dataset]:
 
 
 def pair(data: Dataset, other: Dataset, warn: Warn) -> tuple[Dataset, Dataset]:
-    """Likewise, with `other` held out. It takes `data`'s examples, so that the prompts agree."""
+    """To fit on `data` and hold out `other`, which takes `data`'s examples for its prompts."""
     check(data, 2 * regression.FOLDS)
     if other.multiple_choice or other.task.template != data.task.template:
         raise UserError("--held-out must have the same kind of questions, and columns, as --data.")

@@ -30,7 +30,7 @@ class Judged:
     groups: NDArray
 
     def counts(self, threshold: float) -> tuple[float, float]:
-        """Its wrong answers and all its answers, at what they are worth as independent ones."""
+        """The wrong answers and all answers below it, counted as independent ones."""
         kept = self.risks < threshold
         if not kept.any():
             return 0, 0
@@ -38,7 +38,7 @@ class Judged:
         return self.wrong[kept].sum() / effect, kept.sum() / effect
 
     def forecast(self, thresholds: NDArray) -> tuple[NDArray, NDArray]:
-        """Wrong answers and all answers. The risks have a say too, or a lucky run would decide."""
+        """The same counts, with each outcome averaged with its risk, so that luck weighs less."""
         kept = self.risks < thresholds[:, None]
         return kept @ ((self.wrong + self.risks) / 2), kept.sum(axis=1)
 
