@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from eaacd_vllm.errors import UserError
 
-Job, Result = TypeVar("Job"), TypeVar("Result")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 
 @contextmanager

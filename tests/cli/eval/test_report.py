@@ -128,9 +128,9 @@ def test_a_filtered_print_says_what_it_leaves_out(tmp_path):
 
 def test_the_page_says_when_declines_were_not_looked_for():
     report = report_of([Item("q", answers=("yes",))], plain=["yes"])
-    assert "not told apart" not in report.grading
+    assert "not looked for" not in report.grading
     report.tasks[0].methods[0].made_up = None
-    assert "Declines and made-up answers were not told apart" in page.render(report)
+    assert "Declines and made-up answers were not looked for" in page.render(report)
 
 
 def test_the_page_gives_each_rate_for_both_kinds_of_row():

@@ -259,7 +259,7 @@ class Report(BaseModel):
         how += " Your own marks in items.csv can correct that."
         if any(task.methods[0].made_up for task in self.tasks):
             return how
-        return f"{how} Declines and made-up answers were not told apart: --unanswerable does that."
+        return f"{how} Declines and made-up answers were not looked for: see --unanswerable."
 
     def _counts(self, task: TaskResult) -> str:
         first, *others = task.methods
@@ -267,15 +267,15 @@ class Report(BaseModel):
         kinds = Counter(item.outcome for item in first.items)
         failure = "wrong" if task.asked and task.asked[0].choices else self.failure
         failure = f"that {failure}" if failure.startswith("matched") else failure
-        *parts, last = (
+        parts = [
             f"{kinds['right']} right",
             *[f"{kinds['declined']} declined"] * bool(first.made_up),
             f"{kinds['made up'] + kinds['wrong']} {failure}",
             *(f"{count} {kind}" for kind, count in kinds.items() if kind in NO_GRADE),
-        )
+        ]
         text = (
             f"With {first.method} decoding{where}, the {task.n} replies were "
-            f"{', '.join(parts)} and {last}."
+            f"{', '.join(parts[:-1])} and {parts[-1]}."
         )
         if 0 < len(others) < 4:
             rights = (
@@ -285,7 +285,7 @@ class Report(BaseModel):
         accuracy = first.accuracy[task.metric]
         if accuracy.high - accuracy.low > _TOO_WIDE:
             text += (
-                f" That is too few to tell much: over many such questions, anything from "
+                f" That is too few grades to tell much: over many such questions, anything from "
                 f"{accuracy.low:.0%} to {accuracy.high:.0%} could be correct."
             )
         return text
