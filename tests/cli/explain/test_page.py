@@ -1,15 +1,16 @@
 """The page, as headless Chromium has it after running its script."""
 
 import copy
+import io
 import math
 from dataclasses import replace
 
 import lxml.html
 import pytest
+from rich.console import Console
 
 from eaacd_vllm.cli.common.terminal import printable
-from eaacd_vllm.cli.explain import page
-from tests.cli.explain.test_command import shown
+from eaacd_vllm.cli.explain import page, terminal
 from tests.support.browser import dump_dom, measured, printed
 
 
@@ -141,6 +142,7 @@ def test_each_sentence_has_its_reason_and_sources_in_the_page_and_the_terminal(c
     judged = replace(comparison, plain=comparison.plain | {"text": "ABCD", "sentences": sentences})
     section = lxml.html.fromstring(page.render(judged)).get_element_by_id("sentences")
     assert [span.text for span in section.find_class("flagged")] == ["A", "B"]
+    terminal.show(judged, Console(file=(shown := io.StringIO()), width=400))
     for expected in (
         "97%, flagged as contradicted",
         "conflicts with [returns] <i>30</i> [red]days",
@@ -149,4 +151,4 @@ def test_each_sentence_has_its_reason_and_sources_in_the_page_and_the_terminal(c
         "cites [passage 0] <i>30</i> [red]days",
         "code, not judged",
     ):
-        assert expected in section.text_content() and expected in shown(judged)
+        assert expected in section.text_content() and expected in shown.getvalue()
