@@ -113,7 +113,7 @@ PATCHES = {
     "attach_our_routes": _at(
         "vllm.entrypoints.launchers.app:attach_endpoint_plugins", takes="app supported_tasks"
     ),
-    # api/replies/formats.py
+    # api/replies/formats/
     "write_completion": _at(
         f"{_COMPLETIONS}.request_output_to_completion_response", takes="final_res_batch ..."
     ),

@@ -110,7 +110,7 @@ def _text(spelled: bytes) -> str:
 def _given_tokens(
     flat: Sequence[int], tokens: Sequence[int], tokenizer: Any, lost: str | None
 ) -> Found:
-    if lost == "start":
+    if lost == "head":
         raise UserError(f"{_CUT} passage_tokens could mark other tokens; shorten it yourself.")
     if len(flat) % 2:
         raise UserError(f"passage_tokens needs pairs of start and end, not {len(flat)} numbers.")

@@ -23,7 +23,7 @@ def _noting_cut(prompt: Any, limits: Any, tokenizer: Any) -> Any:
     """A tokenizer may have cut the text already, so a prompt at the limit counts as cut."""
     tokens = prompt.get("prompt_token_ids")
     if limits and tokens and (kept := limits._truncation_slice(tokenizer, len(tokens) + 1)):
-        ApiRequest.on(prompt).lost = "start" if kept.start < 0 else "end"
+        ApiRequest.on(prompt).lost = "head" if kept.start < 0 else "tail"
     return prompt
 
 

@@ -30,7 +30,7 @@ class ApiRequest:
     # Rendering.
     body: Any = None  # the route's request; None offline
     messages: Sequence[Mapping[str, Any]] = ()  # of a chat, as Chat Completions has them
-    lost: Literal["start", "end"] | None = None  # what `truncate_prompt_tokens` may have cut off
+    lost: Literal["head", "tail"] | None = None  # what `truncate_prompt_tokens` may have cut off
     read_back: Span | None = None  # prompt tokens to observe, in place of generated ones
 
     # Admission.

@@ -150,7 +150,7 @@ def test_an_unclosed_tag_is_text(tokenizer):
 def test_a_cut_prompt_whose_marks_may_have_moved_is_refused(tokenizer, prompt, way):
     assert find(tokenizer.encode(prompt), tokenizer, **way).marked
     with pytest.raises(UserError, match="truncate_prompt_tokens"):
-        find(tokenizer.encode(prompt), tokenizer, **way, lost="start")
+        find(tokenizer.encode(prompt), tokenizer, **way, lost="head")
 
 
 def test_a_passage_is_marked_both_as_given_and_escaped(tokenizer):
