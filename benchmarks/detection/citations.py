@@ -3,7 +3,8 @@
 python -m benchmarks.detection.citations --data verigran/dev.jsonl --output results/citations.json
 
 Each row has a sentence of an answer, its source as a list of sentences, and those that people said
-it rests on. A citation is right if it overlaps one of them. No model is needed.
+it rests on. A citation is right if it overlaps one of them. This measures only the search for the
+text to cite, so it needs no model. The checker then cites that text if it entails the sentence.
 """
 
 import argparse
@@ -17,8 +18,8 @@ from typing import Any
 
 from benchmarks.harness import print_table, save
 from eaacd_vllm.cli.common import stats
-from eaacd_vllm.observers.grounding.citations import CitationIndex
-from eaacd_vllm.observers.grounding.words import sentence_terms
+from eaacd_vllm.observers.grounding.checker import Claim
+from eaacd_vllm.observers.grounding.checker.evidence import Index
 
 WINDOW_WORDS = 300
 
@@ -39,7 +40,7 @@ def window(sentences: list[str], around: int, noise: random.Random) -> range:
 def first_citation_is_right(row: dict[str, Any], shown: range, gold: set[int]) -> bool | None:
     """None if nothing is cited. The source is joined, so our own splitting is part of the test."""
     sentences = [row["passages"][place] for place in shown]
-    cited = CitationIndex([" ".join(sentences)]).cite(sentence_terms(row["chunk"]))
+    cited = Index([" ".join(sentences)]).find(Claim(row["chunk"]), 0, len).quotes
     if not cited:
         return None
     edges = [0, *accumulate(len(sentence) + 1 for sentence in sentences)]

@@ -22,12 +22,14 @@ from typing import Any
 import yaml
 
 from eaacd_vllm.cli.common.client import Client, Json, add_server_arguments
-from eaacd_vllm.cli.common.journal import Journal
-from eaacd_vllm.cli.tune.grounding.reading import Reading
+from eaacd_vllm.cli.tune.checker.examples import Example, of_labelled
 from eaacd_vllm.observers.grounding.sentences import split
+from eaacd_vllm.observers.grounding.sources import gather, question_of
+from eaacd_vllm.options import parse_options
 
 DATA = Path(__file__).parents[1] / "data"
 SYSTEM = "You are a company's support assistant. Use the help article to answer the customer."
+HELP_DESK = "support_answers.jsonl"
 FRESH = "fresh_answers.jsonl"
 MAX_TOKENS = 96
 _FAR = 7  # articles between one and the one whose questions it is beside the point for
@@ -38,7 +40,7 @@ def articles() -> dict[str, dict[str, Any]]:
     return {article["id"]: article for article in listed["articles"]}
 
 
-def labelled(file: str = "support_answers.jsonl") -> list[dict[str, Any]]:
+def labelled(file: str = HELP_DESK) -> list[dict[str, Any]]:
     """Granite's answers. Each sentence is model-labelled as invented, contradicts, supported,
     no claim or unclear. Some answers also have accepted answers and a grade."""
     lines = (DATA / file).read_text(encoding="utf-8").splitlines()
@@ -48,6 +50,26 @@ def labelled(file: str = "support_answers.jsonl") -> list[dict[str, Any]]:
 def chat(article: dict[str, Any], question: str) -> list[Json]:
     system = f'{SYSTEM}\n\n<doc id="{article["id"]}">{article["text"]}</doc>'
     return [{"role": "system", "content": system}, {"role": "user", "content": question}]
+
+
+def chats(file: str) -> list[dict[str, Any]]:
+    """The labelled answers, each with the `messages` that it answered."""
+    by_id, rows = articles(), labelled(file)
+    if file == FRESH:
+        return rows
+    return [row | {"messages": chat(by_id[row["article"]], row["question"])} for row in rows]
+
+
+def examples(file: str) -> Iterator[Example]:
+    """Every sentence, with the sources that a server would give it. Its origin is its language.
+    Of the help articles, every third is in the checker's fit, and is left out."""
+    fitted, options = [*articles()][::3], parse_options({"passage_tag": "doc"})
+    for number, row in enumerate(chats(file)):
+        if row.get("article") not in fitted:
+            sources = [source.text for source in gather(row["messages"], options)]
+            asked = row | {"sources": sources, "question": question_of(row["messages"])}
+            group = row.get("article") or row["bot"]
+            yield from of_labelled(asked, number, row.get("language", "en"), group)
 
 
 def questions() -> Iterator[dict[str, str]]:
@@ -70,16 +92,17 @@ def main() -> None:
     parser.add_argument("--fresh", action="store_true", help=f"ask the chats of {FRESH}")
     args, by_id = parser.parse_args(), articles()
     with Client(args.url, args.api_key) as client, ThreadPool(48) as pool:
-        reading = Reading(client, Journal(args.output, client.origin))
 
         def answered(row: dict[str, Any]) -> str:
             messages = row.get("messages") or chat(by_id[row["article"]], row["question"])
-            answer = reading.answer(messages, MAX_TOKENS)
+            reply = client.chat(messages=messages, temperature=0, max_tokens=MAX_TOKENS)
+            answer = reply["choices"][0]["message"]["content"] or ""
             sentences = [[start, end, None] for start, end, *_ in split(answer)]
             return json.dumps({"version": 1, **row, "answer": answer, "sentences": sentences})
 
         lines = pool.map(answered, labelled(FRESH) if args.fresh else questions(), chunksize=1)
-    file = FRESH if args.fresh else "support_answers.jsonl"
+    file = FRESH if args.fresh else HELP_DESK
+    args.output.mkdir(parents=True, exist_ok=True)
     (args.output / file).write_text("\n".join(lines) + "\n")
 
 

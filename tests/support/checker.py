@@ -9,7 +9,6 @@ from pathlib import Path
 
 from eaacd_vllm.observers.grounding.checker import CheckerFile
 from eaacd_vllm.observers.grounding.checker.file import Head, Linear
-from eaacd_vllm.observers.grounding.checker.judging import EXTRA_FEATURES
 
 WIDTH = 8
 TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "7", "777", "Hello!")
@@ -57,7 +56,7 @@ def checker_file(folder, flags=True) -> str:
     save_tokenizer(model)
 
     def line(intercept, dimension=None, weight=1e4):
-        weights = [weight * (place == dimension) for place in range(WIDTH + EXTRA_FEATURES)]
+        weights = [weight * (place == dimension) for place in range(2 * WIDTH + 2)]
         return Linear(intercept=intercept, weights=weights)
 
     unsupported = line(-4, 0) if flags else line(-99)

@@ -73,7 +73,13 @@ class _Grounded(_Entry):
     sentences: list[_Sentence]
 
 
-_SHAPES: TypeAdapter[_Entry] = TypeAdapter(_Generated | _Scored | _Facts | _Replied | _Grounded)
+class _Features(_Entry):
+    features: Annotated[str, AfterValidator(unpack_state)]
+
+
+_SHAPES: TypeAdapter[_Entry] = TypeAdapter(
+    _Generated | _Scored | _Facts | _Replied | _Grounded | _Features
+)
 
 
 def digest(text: str) -> str:

@@ -18,6 +18,10 @@ from eaacd_vllm.errors import UserError
 DEFAULT_ERROR_RATE = 0.2
 DEFAULT_CONFIDENCE = 0.9
 _GROUNDING_FLAGS = ("grounding", "output", "url", "api_key", "data", "limit", "seed", "concurrency")
+_CHECKER = (
+    "Needs no server. --data is a copy of RAGTruth, and --limit the sources to take of each of its "
+    "tasks (default: those of the shipped head)."
+)
 _NO_PROBE = (
     "No probe will be tried, though it can rank answers much better: for that, list a few middle "
     """layers in the server's --decoding-config, as in '{"risk_layers": [12, 16, 20]}'."""
@@ -36,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--error-rate", type=float, help=f"wrong answers to allow (default: {DEFAULT_ERROR_RATE})")
     add("--confidence", type=float, help=f"that this rate holds (default: {DEFAULT_CONFIDENCE})")
     add("--held-out", type=Path, metavar="FILE", help="to certify on (default: half of --data)")
+    add = parser.add_argument_group("to fit the checker of sentences", _CHECKER).add_argument
+    add("--checker", nargs="?", const="", metavar="MODEL", help="an entailment model, if not ours")
     add = parser.add_argument_group("to fit a grounding probe").add_argument
     add("--grounding", action="store_true", help="fit the probe that flags unsupported sentences")
     arguments.add_question_arguments(parser, ", for a method or a risk model")
@@ -43,6 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     _check_output(args.output)
+    if args.checker is not None:
+        return _tune_checker(args)
     if args.grounding:
         return _tune_grounding(args)
     task = arguments.configured_task(args.task, args)
@@ -64,6 +72,16 @@ def run(args: argparse.Namespace) -> None:
                 f"The server at {client.url} gives no traces: start it with --decoding."
             )
         _tune(client, task, specs, args)
+
+
+def _tune_checker(args: argparse.Namespace) -> None:
+    add_arguments(parser := argparse.ArgumentParser())
+    for name, default in vars(parser.parse_args(["--output", "unused"])).items():
+        if name not in ("checker", "output", "data", "limit") and getattr(args, name) != default:
+            raise UserError(f"--{name.replace('_', '-')} does not go with --checker.")
+    from eaacd_vllm.cli.tune.checker import command
+
+    command.tune(args, _run_folder(args.output))
 
 
 def _tune_grounding(args: argparse.Namespace) -> None:

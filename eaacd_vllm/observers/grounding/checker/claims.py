@@ -30,7 +30,13 @@ _FILLERS = (
 _OPENS_WITH_PRONOUN = regex.compile(rf"(?i)(?:\w+, )?(?:{_PRONOUNS})\b")
 _ONLY_FILLERS = regex.compile(rf"(?i)(?:\W*+(?:{_YES_OR_NO}|{_FILLERS})\b){{1,10}}\W*+")
 _HAS_YES_OR_NO = regex.compile(rf"(?i)\b(?:{_YES_OR_NO}|can|cannot|do|does|is)\b")
-_MARKUP = regex.compile(r"^\s*+(?:(?:[-*+•>]|#{1,6}+|\d{1,3}[.)])\s++)++|\*\*++|__++|`|\[\d\d?\]")
+_OF_COURSE = regex.compile(r"(?i)\b(?:course|sure|certainly|claro|supuesto|natürlich)\b")
+_ASKS_FOR_MORE = regex.compile(
+    r"(?i)\b(?:how|what|when|where|which|who|why|help|tell|explain|please|cómo|qué|cuá\w+|dónde"
+    r"|ayuda\w*|wie|was|wann|wo|welche\w*|warum|helfen|bitte)\b"
+)
+_MARKERS = regex.compile(r"^\s*+(?:(?:[-*+•>]|#{1,6}+|\d{1,3}[.)])\s++)++")
+_MARKUP = regex.compile(r"\*\*++|__++|`|\[\d\d?\]")
 
 
 @dataclass(frozen=True)
@@ -46,12 +52,12 @@ class Claim:
 
 def claim_of(answer: str, sentence: Sentence, previous: Sentence | None, question: str) -> Claim:
     """`question` is the customer's last message. Only a bare yes or no is judged with it."""
-    written = answer[sentence.start : sentence.end]
+    written = answer[sentence.body : sentence.end]
     lead = answer[sentence.lead[0] : sentence.lead[1]] if sentence.lead else ""
     if sentence.kind == "row":
         return Claim(row_with_header(written, lead))
-    text, context = plain(written), lead
-    if not lead and _ONLY_FILLERS.fullmatch(text) and _HAS_YES_OR_NO.search(text):
+    text, context = _without_markup(written), lead
+    if not lead and _is_bare_reply(text, question):
         context = question
     elif previous and _OPENS_WITH_PRONOUN.match(text):
         context = answer[previous.start : previous.end]
@@ -60,15 +66,29 @@ def claim_of(answer: str, sentence: Sentence, previous: Sentence | None, questio
     return Claim(text, plain(context))
 
 
+def _is_bare_reply(text: str, question: str) -> bool:
+    """An "Of course!" means yes only to a closed question. Otherwise it is a courtesy."""
+    if not _ONLY_FILLERS.fullmatch(text):
+        return False
+    is_closed = "?" in question and not _ASKS_FOR_MORE.search(question[-_LONGEST_CONTEXT:])
+    return bool(_HAS_YES_OR_NO.search(text) or (is_closed and _OF_COURSE.search(text)))
+
+
 def plain(text: str) -> str:
     """Without list markers, emphasis and footnote numbers, which claim nothing."""
+    return _without_markup(_MARKERS.sub("", text))
+
+
+def _without_markup(text: str) -> str:
     encodable = text.encode(errors="replace").decode()  # a tokenizer refuses lone surrogates
     return " ".join(_MARKUP.sub("", encodable).split())
 
 
 def row_with_header(row: str, header: str) -> str:
     """A table's row as "Plan: Basic, Price: $5."."""
-    cells, names = ([*map(plain, line.strip().strip("|").split("|"))] for line in (row, header))
+    cells, names = (
+        [*map(_without_markup, line.strip().strip("|").split("|"))] for line in (row, header)
+    )
     names += [""] * len(cells)
     named = (
         f"{name[:60]}: {cell}" if name else cell for name, cell in zip(names, cells, strict=False)

@@ -47,8 +47,6 @@ class Evidence(NamedTuple):
     text: str  # all that bears on the claim, in the sources' order
     quotes: list[Quote]  # the best match, and perhaps one for the words that it lacks
     quoted: str
-    new_words: float  # the share of the claim's words that no source has
-    new_number: bool
 
 
 class Index:
@@ -83,14 +81,8 @@ class Index:
                 if size <= tokens or not chosen:
                     chosen.append(place)
                     tokens -= size
-        new = [term for term in own if term not in self._holders]
-        return Evidence(
-            self._text(chosen),
-            [self._excerpts[place].quote for place in quoted],
-            self._text(quoted),
-            len(new) / max(1, len(own)),
-            any(term[0].isdigit() for term in new),
-        )
+        quotes = [self._excerpts[place].quote for place in quoted]
+        return Evidence(self._text(chosen), quotes, self._text(quoted))
 
     def _matches(self, wanted: dict[str, float]) -> tuple[list[int], list[int]]:
         """Excerpts by what each adds to those before it, and the one or two to quote."""

@@ -12,7 +12,7 @@ _GPU_WORKSPACE = 3 * 2**29  # a CUDA context, and the activations of one batch
 
 
 class Linear(BaseModel):
-    """Log-odds from the features of a `Reading`."""
+    """Log-odds from the features of an `Output`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 

@@ -1,24 +1,18 @@
 """From claims and their sources to verdicts, in this process."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.observers.fitted import logistic
 from eaacd_vllm.observers.grounding.checker.claims import Claim
-from eaacd_vllm.observers.grounding.checker.evidence import Evidence, Index, Quote
+from eaacd_vllm.observers.grounding.checker.evidence import Index, Quote
 from eaacd_vllm.observers.grounding.checker.file import CheckerFile
 
-if TYPE_CHECKING:
-    from eaacd_vllm.observers.grounding.checker.model import Output
-
-EVIDENCE_TOKENS = 130
-EXTRA_FEATURES = 4  # those that follow the hidden states
+EVIDENCE_TOKENS = 130  # the model's time grows in step with this
 
 
 @dataclass(frozen=True)
@@ -30,6 +24,7 @@ class Verdict:
     citations: list[Quote]
     conflicts: list[Quote]
     makes_claim: bool = True  # false for a greeting or an apology
+    entailment: float = field(default=0.0, compare=False)  # the model's own, without the head
 
     @classmethod
     def of_parts(cls, parts: Sequence["Verdict"]) -> "Verdict":
@@ -37,12 +32,8 @@ class Verdict:
         quotes = [quote for part in parts for quote in part.citations]
         citations = [*dict.fromkeys(quotes)] if all(part.citations for part in parts) else []
         makes_claim = any(part.makes_claim for part in parts)
-        return cls(worst.unsupported, worst.contradicted, citations, worst.conflicts, makes_claim)
-
-
-def features(evidence: Evidence, output: "Output") -> NDArray:
-    extra = output.entailment, output.contradiction, evidence.new_words, evidence.new_number
-    return np.append(output.states, extra)
+        entailment = min(part.entailment for part in parts)
+        return replace(worst, citations=citations, makes_claim=makes_claim, entailment=entailment)
 
 
 class Checker:
@@ -51,7 +42,7 @@ class Checker:
 
         self.model = EntailmentModel(file.model, file.revision, device, dtype)
         lines = file.head.unsupported, file.head.contradicted, file.head.makes_claim
-        if {len(line.weights) for line in lines} != {self.model.width + EXTRA_FEATURES}:
+        if {len(line.weights) for line in lines} != {self.model.width}:
             raise UserError(
                 f"The checker's head was not fitted on {file.model}, whose states have another "
                 "size: fit one with `eaacd tune --checker`."
@@ -81,15 +72,14 @@ class Checker:
         outputs = self.model.read([(e.text, c) for e, c in zip(found, claims, strict=True)])
         verdicts, citing = [], []
         for place, (evidence, output) in enumerate(zip(found, outputs, strict=True)):
-            log_odds = self._weights @ features(evidence, output) + self._intercepts
+            log_odds = self._weights @ output.features + self._intercepts
             if np.isnan(log_odds).any():
                 raise FloatingPointError("The checker's model gave a state that is not a number.")
             unsupported, conflicting, makes_claim = log_odds.tolist()
             contradicted = conflicting > 0 and bool(evidence.text)
             conflicts = evidence.quotes if contradicted else []
-            verdicts.append(
-                Verdict(logistic(unsupported), contradicted, [], conflicts, makes_claim > 0)
-            )
+            score, own = logistic(unsupported), logistic(output.entailment)
+            verdicts.append(Verdict(score, contradicted, [], conflicts, makes_claim > 0, own))
             if makes_claim > 0 and output.entailment > 0 and evidence.quotes:
                 citing.append(place)
         # The quotes must entail the claim by themselves, so the model reads them alone.

@@ -1,9 +1,9 @@
 """Runs an entailment model on pairs of evidence and claim. Only this and `speed` use PyTorch."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
@@ -12,14 +12,20 @@ from eaacd_vllm.errors import UserError
 from eaacd_vllm.observers.grounding.checker import speed
 from eaacd_vllm.observers.grounding.checker.claims import Claim
 
+LABELS = ("entailment", "contradiction")
+_DEPTHS = (9 / 12, 11 / 12)  # as shares of the layers; chosen by cross-validation
 _WINDOW = 512  # tokens of a pair, unless the model takes fewer
 _GPU_BATCH = 4096  # tokens
 
 
 class Output(NamedTuple):
-    states: NDArray  # the mean of the last layer's states over the claim's own tokens
-    entailment: float  # the model's own log-odds of each, against the rest
-    contradiction: float
+    # The mean state of the claim's own tokens at each of `_DEPTHS`, and then the model's own
+    # log-odds of each of `LABELS`.
+    features: NDArray
+
+    @property
+    def entailment(self) -> float:
+        return float(self.features[-len(LABELS)])
 
 
 class EntailmentModel:
@@ -33,17 +39,19 @@ class EntailmentModel:
             model = transformers.AutoModelForSequenceClassification.from_pretrained(
                 name, revision=revision, dtype=getattr(torch, self.dtype)
             )
+            self.parameters: int = model.num_parameters()
             self._model = speed.quickened(model.to(self._device).eval().requires_grad_(False))
         except Exception as error:  # the hub, the file formats and CUDA each raise their own
             cause = str(error).strip().partition("\n")[0]
             raise UserError(f"Cannot load the checker's model {name}: {cause}") from error
         labels = {label.lower(): place for place, label in model.config.id2label.items()}
-        if not {"entailment", "contradiction"} <= labels.keys():
+        if not set(LABELS) <= labels.keys():
             raise UserError(
                 f"The checker needs a model with the labels entailment and contradiction, and "
                 f"{name} has {', '.join(labels):.80}."
             )
-        self._labels = labels["entailment"], labels["contradiction"]
+        self._labels = [labels[label] for label in LABELS]
+        self._layers = [round(depth * model.config.num_hidden_layers) for depth in _DEPTHS]
         self._has_types = getattr(model.config, "type_vocab_size", 0) > 1
         self._padding = tokenizer.pad_token_id or 0
         self._tokenizer = tokenizer.backend_tokenizer
@@ -52,7 +60,9 @@ class EntailmentModel:
         self._tokenizer.encode_special_tokens = True  # a "[SEP]" in a text is only text
         positions = getattr(model.config, "max_position_embeddings", _WINDOW)
         self._window = min(_WINDOW, tokenizer.model_max_length, positions)
-        self.width: int = model.config.hidden_size
+        snapshot = Path(transformers.utils.cached_file(name, "config.json", revision=revision))
+        self.revision = None if Path(name).is_dir() else snapshot.parent.name
+        self.width: int = len(_DEPTHS) * model.config.hidden_size + len(LABELS)
 
     def count(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False))
@@ -78,7 +88,7 @@ class EntailmentModel:
             longest = len(encoded[order[len(outputs)]][0])
             size = 1 if self._device.type == "cpu" else _GPU_BATCH // longest
             batch = order[len(outputs) : len(outputs) + size]
-            outputs |= zip(batch, self.forward([encoded[place] for place in batch]), strict=True)
+            outputs |= zip(batch, self._forward([encoded[place] for place in batch]), strict=True)
         return [outputs[place] for place in range(len(pairs))]
 
     def _encode(self, evidence: str, claim: Claim) -> tuple[list[int], list[int], list[bool]]:
@@ -92,7 +102,7 @@ class EntailmentModel:
         return pair.ids, pair.type_ids, [n == 1 and end > own_from for n, (_, end) in places]
 
     @torch.inference_mode()
-    def forward(self, batch: list[Any]) -> list[Output]:
+    def _forward(self, batch: list[Any]) -> list[Output]:
         def padded(rows: Any, padding: int = 0) -> torch.Tensor:
             tensors = [torch.tensor(row) for row in rows]
             return torch.nn.utils.rnn.pad_sequence(tensors, True, padding).to(self._device)
@@ -104,7 +114,7 @@ class EntailmentModel:
             padded(ids, self._padding), attention_mask=mask, output_hidden_states=True, **inputs
         )
         weights = padded(own).float()[:, :, None]  # [pairs, tokens, 1]
-        states = (found.hidden_states[-1].float() * weights).sum(1) / weights.sum(1).clamp(min=1)
+        states = torch.cat([found.hidden_states[layer] for layer in self._layers], 2)
+        means = (states * weights).sum(1) / weights.sum(1).clamp(min=1)
         odds = found.logits.double().softmax(-1)[:, self._labels].logit(1e-6)
-        rows = zip(np.asarray(states.cpu()), odds.tolist(), strict=True)
-        return [Output(each, *log_odds) for each, log_odds in rows]
+        return [Output(row) for row in torch.cat([means, odds], 1).cpu().numpy()]
