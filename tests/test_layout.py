@@ -98,7 +98,7 @@ def test_only_one_side_imports_vllm():
     ("folder", "pattern", "but"),
     [
         (".", "*.py", ()),  # vLLM loads the plugin in every process
-        ("cli", "**/*.py", ("study/",)),
+        ("cli", "**/*.py", ("study/", "tune/checker/")),
         ("observers/grounding", "**/*.py", TENSORS),
     ],
     ids=["top level", "command", "grounding"],
