@@ -94,9 +94,9 @@ class ServerJudge:
             )
         self._client, self.threads, info = client, threads, client.info
         self.origin = Origin(info.dtype, None, info.fingerprint)
-        self.model = served.get("checker", info.model)
+        self.model = served["checker"]
         self.threshold, self.digest = served["threshold"], served["digest"]
-        files = {"grounding_checker": served.get("checker_file"), "grounding_model": served["file"]}
+        files = {"grounding_checker": served["checker_file"], "grounding_model": served["file"]}
         config = files | info.defaults
         keys = ("grounding_checker", "grounding_model", "passage_tag", "grounding_roles")
         self.config: Json = {key: config[key] for key in keys if config.get(key)}
@@ -142,7 +142,8 @@ def judge_all(judge: Judge, journal: Journal, requests: Sequence[Request]) -> li
                     HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
                 ):
                     raise
-                return Judged(request, fault=str(error).rstrip("."))
+                _, _, cause = str(error).partition(" ")  # its address may hold a password
+                return Judged(request, fault=f"the server {cause.rstrip('.')}")
         return Judged(request, journal[key][0]["sentences"])
 
     return resumable_map(judged, requests, judge.threads, "replies")

@@ -52,7 +52,7 @@ def parts(judged: Judged, threshold: float) -> Iterator[tuple[str, Json | None]]
     reply, reached, notes = judged.logged.reply, 0, 0
     for entry in judged.sentences:
         flagged = entry["unsupported"] is not None and entry["unsupported"] >= threshold
-        quotes = [each["text"] for each in entry.get("conflicts" if flagged else "citations", ())]
+        quotes = [each["text"] for each in entry["conflicts" if flagged else "citations"]]
         notes += bool(quotes)
         yield reply[reached : entry["start"]], None
         yield (

@@ -21,6 +21,7 @@ def entry_of(
     if verdict is None:
         return entry | {"code": True}
     entry["unsupported"] = verdict.unsupported
+    entry |= {} if verdict.makes_claim else {"claim": False}
     if verdict.unsupported < threshold:
         return entry | {"citations": [_quoted(each, sources) for each in verdict.citations]}
     if not verdict.contradicted:

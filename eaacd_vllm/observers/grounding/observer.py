@@ -72,6 +72,7 @@ class Grounding(Observer):
         files = json.dumps(self.setup.files[self.name]).encode()
         return {
             "checker": self._file.model,
+            "checker_file": self.setup.server.startup.grounding_checker,
             "file": self.setup.server.startup.grounding_model,
             "digest": hashlib.sha256(files).hexdigest()[:16],
             "threshold": self._threshold(self.setup.server.defaults),

@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -36,9 +37,8 @@ def test_from_flags_to_a_rate_a_gate_and_a_configuration(audit, refused, out, ti
     assert "Passed --max-made-up 40%" in printed
     first, methods, flag, config = shlex.split(re.search("Serve it with (.*)", printed)[1])
     assert (first, flag) == ("--decoding", "--decoding-config")
-    config = json.loads(config)
-    assert config.pop("grounding_checker") == tiny_checker
-    server = parse_server_options(methods, config | {"grounding": "off"})
+    server = parse_server_options(methods, config)
+    assert server.startup.grounding_checker == tiny_checker
     assert (server.defaults.passage_tag, server.defaults.grounding_roles) == flags[1::2]
     assert server.defaults.grounding_threshold == 0.5
     with pytest.raises(SystemExit, match="1"):
@@ -93,6 +93,14 @@ def test_it_says_what_each_mode_would_have_done(audit, out):
     assert "shortened 1 of the replies and declined 1; decline would have declined 2" in printed
     assert "decline stops 2 of 3 marked; withhold mends between 1 and 2 of 3 marked" in printed
     assert "either mode changes 0 of 1 marked" in printed
+
+
+def test_withhold_declines_where_only_a_greeting_would_be_left(audit, out, tiny_checker, tmp_path):
+    fitted = json.loads(Path(tiny_checker).read_text())
+    fitted["head"]["makes_claim"] = fitted["head"]["unsupported"]
+    (checker := tmp_path / "checker.json").write_text(json.dumps(fitted))
+    audit([chat(f"Hello! {INVENTED}")], "--checker", checker)
+    assert out.rows[0]["withhold would"] == "decline"
 
 
 def test_prose_in_a_fence_is_judged_and_code_is_not(audit, out):
