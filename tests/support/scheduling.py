@@ -17,9 +17,9 @@ class ByFile(LoadFileScheduling):
 
 def put_long_files_first(tests):
     """The short ones then keep both workers busy until the end."""
-    ranks = {}
-    for rank, marker in enumerate(("rehearsal", "slow")):
-        for test in tests:
-            if test.get_closest_marker(marker):
-                ranks.setdefault(test.path, rank)
-    tests.sort(key=lambda test: ranks.get(test.path, 2))
+    longest, ranks = {*TOGETHER, *TOGETHER.values()}, {}
+    for test in tests:
+        is_long = test.get_closest_marker("rehearsal") or test.get_closest_marker("slow")
+        rank = 0 if test.nodeid.partition("::")[0] in longest else 1 if is_long else 2
+        ranks[test.path] = min(rank, ranks.get(test.path, rank))
+    tests.sort(key=lambda test: ranks[test.path])
