@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from eaacd_vllm.cli.audit.ledger import Ledger
 from tests.cli.audit.chats import INVENTED, SHIPS, chat, chats
-from tests.deploy.tools import tool
+from tests.support.tools import tool
 
 MARKUP = "<img src=x onerror=alert()></label><script>alert()</script>"
 
