@@ -27,6 +27,10 @@ class Output(NamedTuple):
     def entailment(self) -> float:
         return float(self.features[-len(LABELS)])
 
+    @property
+    def contradiction(self) -> float:
+        return float(self.features[-1])
+
 
 class EntailmentModel:
     def __init__(self, name: str, revision: str | None, device: str, dtype: str | None) -> None:
