@@ -129,7 +129,8 @@ _running = functools.cache(steps_of)
 
 
 def next_step(model: Path, decoding: str | None, steps: int) -> Counter[str | None]:
-    return next(_running(model, decoding, steps))
+    """After the last step, this shuts the engine down."""
+    return next(_running(model, decoding, steps), Counter())
 
 
 def summary(name: str, pairs: list[list[Counter[str | None]]]) -> dict[str, Any]:
@@ -164,6 +165,7 @@ def main() -> None:
             return [p.submit(next_step, model, method, args.steps).result() for p, method in turns]
 
         rows = [summary(name, [both() for _ in range(args.steps)]) for name in VARIANTS]
+        both()  # shuts both engines down
     save(args.output, requests=REQUESTS, steps=args.steps, rows=rows)
     print_table(rows)
 

@@ -24,7 +24,9 @@ _UNCOUNTED = -1  # in place of a method's number
 
 
 class Counting:
-    def __init__(self, methods: Sequence[str], slots: int) -> None:
+    def __init__(self, methods: Sequence[str], slots: int, width: int) -> None:
+        """A step gives a request at most `width` tokens."""
+        self._width = width
         self._numbers = {name: number for number, name in enumerate(methods)}
         self._methods = np.full(slots, _UNCOUNTED)  # of the request in each of vLLM's slots
         # By method: tokens that ran a second time. They are counted with its next sampled rows.
@@ -57,19 +59,17 @@ class Counting:
     def take(self, batch: InputBatch) -> dict[str, Tensor]:
         """The step's counts, as entries for the dictionary that vLLM hands to its scheduler."""
         methods = self._methods[batch.idx_mapping_np]
-        if (methods == _UNCOUNTED).all():
-            return {}
-        width = max(1, np.diff(batch.cu_num_logits_np).max())
-        table = np.zeros((len(methods), width, len(COUNTED)), np.float32)
+        table = np.zeros((len(methods), self._width, len(COUNTED)), np.float32)
         table[..., _METHOD] = methods[:, None]
-        lines = table.reshape(-1, len(COUNTED))
-        contrasted, skipped = (
-            np.array([row.sequence * width + row.nth for row in rows], np.int64)
-            for rows in (self._contrasted, self._skipped)
-        )
-        lines[skipped, _LAMBDA], lines[skipped, _SKIPPED] = [*self._skipped.values()], 1
-        self._share_shadow_tokens(table[:, 0], np.append(contrasted, skipped) // width)
-        counts = StepCounts(torch.from_numpy(table), torch.from_numpy(contrasted), self._download())
+        rows = *self._contrasted, *self._skipped
+        places = [row.sequence * self._width + row.nth for row in rows]
+        lines, split = np.array(places, np.int64), len(self._contrasted)
+        if self._skipped:
+            flat, skipped = table.reshape(-1, len(COUNTED)), lines[split:]
+            flat[skipped, _LAMBDA], flat[skipped, _SKIPPED] = [*self._skipped.values()], 1
+        if self.shadow_tokens and places:
+            self._share_shadow_tokens(table[:, 0], lines // self._width)
+        counts = StepCounts(*map(torch.from_numpy, (table, lines[:split])), self._download())
         self._contrasted, self._tallies, self._skipped = [], [], {}
         return counts.as_entries()
 

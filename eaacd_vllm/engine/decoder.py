@@ -55,7 +55,7 @@ class Decoder:
         self.max_requests = runner.max_num_reqs
         self.jobs = Jobs(self.model, self.methods, server, self.max_rows)
         self.graphs = Graphs(self.device, self.max_rows)
-        self.counting = Counting(server.methods, runner.max_num_reqs)
+        self.counting = Counting(server.methods, runner.max_num_reqs, runner.decode_query_len)
 
     def run_weak_models(self, batch: Batch, segments: Sequence[Segment]) -> None:
         """Every token of their requests, sampled or not, since each extends a KV cache."""

@@ -20,7 +20,7 @@ def forward_counts(update: Any, self: Any, scheduler_output: Any, model_runner_o
     place = {name: index for index, name in enumerate(model_runner_output.req_ids)}
     for outputs in (client.outputs for client in by_client.values() if client.outputs):
         # A request that is not in the batch has no new token, so any line will do for it.
-        own = torch.from_numpy(table[[place.get(output.request_id, 0) for output in outputs]])
+        own = torch.from_numpy(table.take([place.get(one.request_id, 0) for one in outputs], 0))
         # Last, since vLLM finds an output's log-probabilities by its place in this list.
         outputs.append(EngineCoreOutput(COUNTS_ID, [], prompt_token_id_logprobs=own))
     return by_client
