@@ -53,7 +53,7 @@ def _set_memory_aside(config: VllmConfig, size: int) -> None:
     """Each API process takes `size` bytes of the first GPU, which come out of vLLM's share."""
     if size and current_platform.is_cuda():
         size *= config.parallel_config._api_process_count
-        left = config.cache_config.gpu_memory_utilization
+        left = config.cache_config.resolved_gpu_memory_utilization
         left -= size / current_platform.get_device_total_memory()
         if left <= 0:
             raise UserError(
