@@ -7,10 +7,10 @@ set -uo pipefail
 
 # Most telling first: the command that a user runs, then the numbers, then the speed.
 # To add a step, name it in one of these lists and give it a line in `step`. The quick ones start
-# four servers and write three files in all.
-quick=(default values cost)
+# four servers and write four files in all.
+quick=(default values cost checker)
 full=(default reference quantised long two-ranks two-ranks-reference kernels qwen1.5-moe drafts
-    llama-moe)
+    llama-moe checker)
 quick_seconds=480
 
 step() {
@@ -18,6 +18,7 @@ step() {
     default | quantised | two-ranks) within 600 benchmarks.gpu.first_run "$1" ;;
     values) within 300 benchmarks.gpu.correctness one ;;
     cost) cost ;;
+    checker) within 300 benchmarks.speed.checker --random-weights --output "$output/checker.json" ;;
     reference) within 300 benchmarks.gpu.correctness short ;;
     long) within 300 benchmarks.gpu.correctness long ;;
     two-ranks-reference) within 300 benchmarks.gpu.correctness two-ranks ;;
@@ -106,7 +107,7 @@ if [[ ${STEPS:-} ]]; then
 fi
 for name in "${steps[@]}"; do
     [[ " ${quick[*]} ${full[*]} " == *" $name "* ]] ||
-        refuse "There is no step $name; STEPS takes any of: ${quick[*]} ${full[*]:1}."
+        refuse "There is no step $name; STEPS takes any of: ${quick[*]} ${full[*]:1:${#full[@]}-2}."
 done
 [[ ${STRETCH:-1} =~ ^[1-9][0-9]*$ ]] || refuse "STRETCH must be a whole number from 1."
 

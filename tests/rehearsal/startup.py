@@ -23,6 +23,7 @@ class Report:
     moe: tuple = ()  # each layer's kernel
     routes: set = field(default_factory=set)  # the experts per token that the last layer ran with
     graphs: int = 0
+    left_to_others: float = 0  # bytes of the card that vLLM may not use
     held: int = 0  # bytes, besides the KV cache
     kv_cache: int = 0
     kv_cache_asleep: int | None = None
@@ -155,6 +156,8 @@ def _describe(engine, device, report):
     moe = [module for module in runner.get_model().modules() if isinstance(module, RoutedExperts)]
     report.moe = tuple(type(m.quant_method.moe_kernel.fused_experts).__name__ for m in moe)
     report.graphs = len(device.graphs)
+    share = engine.vllm_config.cache_config.resolved_gpu_memory_utilization
+    report.left_to_others = (1 - share) * device.memory.total
     report.held, report.kv_cache = device.memory.reserved(), device.memory.mapped
 
 

@@ -107,6 +107,11 @@ def test_grounding_makes_the_host_wait_no_more(started, show, case):
     assert report.waits["grounding"] == report.waits["plain"]
 
 
+@each(cases.WITH_RISK)
+def test_the_checkers_memory_is_set_aside(started, case):
+    assert started(case).left_to_others > 1536 * MIB  # its weights, and its workspace
+
+
 @each(cases.ADAPTED)
 def test_lora_makes_the_host_wait_no_more_while_no_adapter_is_in_use(started, case):
     with_lora, without = (started(one).waits for one in (case, cases.COSTED))
