@@ -11,6 +11,7 @@ from vllm.sampling_params import SamplingParams
 
 from eaacd_vllm.api.requests.admission import Admission
 from eaacd_vllm.api.requests.engine_hooks import admission_of
+from eaacd_vllm.api.requests.state import ApiRequest
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.upstream.patching import patch
 
@@ -77,6 +78,7 @@ def default_temperature_of_params(
         if wanted is not None:
             params = params.clone()
             params.temperature = wanted
+            ApiRequest.on(prompt).admitted = None  # a route admitted it at the other temperature
     return add(self, request_id, prompt, params, *args, **kwargs)
 
 
