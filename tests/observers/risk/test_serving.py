@@ -86,7 +86,8 @@ def test_the_last_releases_requests_get_the_same_risks(server, exchange):
     """Since then, a declined answer counts the tokens that were generated, and has no reasoning."""
     reply, generated = exchange["reply"], exchange["request"].get("max_tokens")
     if "content_filter" in json.dumps(reply) or reply.get("stop_reason") == "refusal":
-        for key in reply["usage"].keys() & {"completion_tokens", "output_tokens", "total_tokens"}:
+        counts = {"completion_tokens", "output_tokens", "total_tokens"}
+        for key in counts.intersection(reply.get("usage", ())):
             reply["usage"][key] += generated
         for choice in reply.get("choices", ()):
             choice.get("message", {}).pop("reasoning", None)
