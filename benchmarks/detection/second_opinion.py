@@ -9,6 +9,8 @@ alone. `--scores` is from `benchmarks.detection.flags`.
 
 import argparse
 import json
+import math
+import time
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from benchmarks.detection import flags, support_answers
 from benchmarks.harness import print_table, save
 from eaacd_vllm.cli.common import stats
 from eaacd_vllm.cli.common.client import Client, Json, add_server_arguments
+from eaacd_vllm.cli.common.journal import digest
 from eaacd_vllm.cli.tune.checker.examples import CONTRADICTS, INVENTED
 from eaacd_vllm.observers.grounding.checker import CheckerFile
 from eaacd_vllm.observers.grounding.sources import question_of
@@ -44,22 +47,32 @@ def gains(rows: list[flags.Row]) -> dict[str, str | None]:
     return found
 
 
-def probe_scores(client: Client, file: str) -> list[float]:
-    """For each sentence that `flags` judges, the probe's highest score of any part of it."""
+def probe_scores(client: Client, file: str, minutes: float) -> list[float | None]:
+    """For each sentence that `flags` judges, the probe's highest score of any part of it. The bots
+    or articles come in a random order, so those read within `minutes` are a fair sample."""
     chats = support_answers.chats(file)
-    places = [example.place for example in support_answers.examples(file)]
+    found, deadline = list(support_answers.examples(file)), time.monotonic() + 60 * minutes
+    order = sorted({(digest(example.group), example.place[0]) for example in found})
 
-    def read(number: int) -> tuple[int, list[Json]]:
+    def read(number: int) -> list[Json] | None:
+        if time.monotonic() > deadline:
+            return None
         asked, answer = chats[number]["messages"], chats[number]["answer"]
         messages = [*asked, {"role": "assistant", "content": answer}]
         # That release wants a passage, though the probe reads the whole prompt whichever it is.
         marked = {"passage": question_of(asked)}
-        return number, client.ground(messages=messages, vllm_xargs=marked)
+        return client.ground(messages=messages, vllm_xargs=marked)
 
+    def score(number: int, start: int, end: int) -> float | None:
+        if (sentences := probed[number]) is None:
+            return None
+        own = (x["unsupported"] for x in sentences if x["start"] < end and start < x["end"])
+        return round(max(own, default=0), 4)
+
+    numbers = [number for _, number in order]
     with ThreadPool(8) as pool:
-        probed = dict(tqdm(pool.imap(read, sorted({n for n, _, _ in places})), mininterval=10))
-    within = ([x for x in probed[n] if x["start"] < b and a < x["end"]] for n, a, b in places)
-    return [round(max((x["unsupported"] for x in own), default=0), 4) for own in within]
+        probed = dict(zip(numbers, tqdm(pool.imap(read, numbers), mininterval=10), strict=True))
+    return [score(*example.place) for example in found]
 
 
 def main() -> None:
@@ -67,21 +80,26 @@ def main() -> None:
     add_server_arguments(parser)
     parser.add_argument("set", choices=flags.FILES)
     parser.add_argument("--scores", type=Path, required=True)
+    parser.add_argument("--minutes", type=float, default=math.inf, help="to read for, at most")
     parser.add_argument("--output", type=Path, required=True, help="its probe's scores are reused")
     args, threshold = parser.parse_args(), CheckerFile.load(None).threshold
     if not args.output.exists():
         with Client(args.url, args.api_key) as client:
-            save(args.output, probe=probe_scores(client, flags.FILES[args.set]))
+            save(args.output, probe=probe_scores(client, flags.FILES[args.set], args.minutes))
     probe = json.loads(args.output.read_text())["probe"]
-    rows = [json.loads(line) for line in args.scores.read_text().splitlines()]
-    for row, score in zip(rows, probe, strict=True):
-        row |= {"probe": score, "both": max(score, row["unsupported"])}
+    scored = zip(map(json.loads, args.scores.read_text().splitlines()), probe, strict=True)
+    rows = [
+        row | {"probe": score, "both": max(score, row["unsupported"])}
+        for row, score in scored
+        if score is not None
+    ]
     table = []
     for part, own in flags.parts(rows).items():
         alone, both = (
             flags.figures(own, "probe", PROBE_THRESHOLD),
             flags.figures(own, "both", threshold),
         )
+        table.append({"part": part, "by": "checker"} | flags.figures(own, "unsupported", threshold))
         table.append({"part": part, "by": "probe"} | alone)
         table.append({"part": part, "by": "both"} | both | gains(own))
     save(args.output, figures=table, probe=probe)

@@ -93,6 +93,7 @@ class CheckerProcess:
     def close(self) -> None:
         """Ends the child for good. It also ends by itself when this process does."""
         self._closed.set()
+        _settle(self._started, CheckerUnavailable("The checker was closed."))
         if self._child:
             self._child.kill()
 
@@ -133,7 +134,7 @@ class CheckerProcess:
             except Exception as error:
                 if not self._started.done():
                     cause = UserError(f"The checker's process ended as it started: {error!r}")
-                    self._started.set_exception(error if isinstance(error, UserError) else cause)
+                    _settle(self._started, error if isinstance(error, UserError) else cause)
                     self._closed.set()
                 elif not self._closed.is_set():
                     logger.warning("The checker stopped, and will start again: %r", error)
@@ -164,8 +165,7 @@ class CheckerProcess:
                     raise UserError(cause)
                 ours.settimeout(_SILENCE)
                 self._is_loaded = True
-                with suppress(InvalidStateError):
-                    self._started.set_result(None)
+                _settle(self._started, None)
                 indexed: set[int] = set()
                 while child.poll() is None and not self._closed.is_set():
                     self._exchange(ask, indexed)
@@ -206,8 +206,8 @@ class CheckerProcess:
         return batch
 
 
-def _settle(future: Future[Verdict], outcome: Verdict | Exception) -> None:
-    with suppress(InvalidStateError):  # the caller has cancelled it
+def _settle(future: Future, outcome: Verdict | Exception | None) -> None:
+    with suppress(InvalidStateError):  # it is cancelled, or settled already
         if isinstance(outcome, Exception):
             future.set_exception(outcome)
         else:
