@@ -19,7 +19,6 @@ TENSORS = (
     "observer.py",
     "reader.py",
     "verdicts.py",
-    "states.py",
     "checker/model.py",
     "checker/speed.py",
 )

@@ -12,7 +12,7 @@ from eaacd_vllm.errors import UserError
 
 COMMANDS = {
     "eval": "measure which decoding method helps a served model",
-    "tune": "pick a method and its options, or fit a risk or grounding model",
+    "tune": "pick a method and its options, or fit a risk model or the checker",
     "audit": "estimate how many of a bot's logged replies are made up",
     "explain": "show plain and EAACD answers side by side",
     "study": "run one of the paper's three studies on a model",

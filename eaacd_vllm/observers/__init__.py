@@ -80,9 +80,7 @@ class _GroundingStartup(OptionSet):
     grounding_checker: str | None = Field(
         default=None, description="the path of a file from `eaacd tune --checker`"
     )
-    grounding_model: str | None = Field(
-        default=None, description="the path of a file from `eaacd tune --grounding`"
-    )
+    grounding_model: str | None = Field(default=None, description="the path of a probe's file")
 
 
 class _TraceStartup(OptionSet):
@@ -110,9 +108,6 @@ BUILT_IN = (
         _GroundingStartup,
         offered_by_any_key=True,
         how_to_offer='a grounding key in --decoding-config, even "grounding": "off"',
-    ),
-    ObserverDeclaration(
-        "states", "eaacd_vllm.observers.grounding.states:States", always_offered=True
     ),
 )
 

@@ -1,4 +1,4 @@
-"""What the files from `eaacd tune --risk` and `--grounding` have in common."""
+"""What the files of a risk model, a checker and a grounding probe have in common."""
 
 import math
 from pathlib import Path
@@ -27,8 +27,10 @@ class Probe(BaseModel):
             )
 
 
-def load_fitted(format_: type[_Fitted], path: str | Path, kind: str) -> _Fitted:
-    """`kind` is the flag of `eaacd tune` that writes such files."""
+def load_fitted(
+    format_: type[_Fitted], path: str | Path, kind: str, command: bool = True
+) -> _Fitted:
+    """`kind` is the flag of `eaacd tune` that writes such files, if there is such a `command`."""
     try:
         return format_.model_validate_json(Path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -39,7 +41,8 @@ def load_fitted(format_: type[_Fitted], path: str | Path, kind: str) -> _Fitted:
         # A wrong version explains every other complaint, so it goes first.
         first = min(error.errors(), key=lambda e: e["loc"] != ("version",))
         cause = ": ".join([*map(str, first["loc"]), first["msg"]])
-    raise UserError(f"{path} is not a {kind} model from `eaacd tune --{kind}` ({cause}).")
+    origin = f" from `eaacd tune --{kind}`" if command else ""
+    raise UserError(f"{path} is not a {kind} model{origin} ({cause}).")
 
 
 def logistic(log_odds: float) -> float:

@@ -19,12 +19,9 @@ MAX_CHARACTERS = 200_000  # of the message
 
 
 async def ground(body: dict[str, Any], http: Request, admission: Admission) -> Response:
-    wants_states = body.pop("hidden_means", False)
-    if not isinstance(wants_states, bool):
-        raise BadRequest("hidden_means must be true or false.", parameter="hidden_means")
     chat, text = _parse(body)
     xargs = dict(chat.vllm_xargs or {})
-    if not wants_states and xargs.setdefault("grounding", "report") == "off":
+    if xargs.setdefault("grounding", "report") == "off":
         raise BadRequest("grounding must not be off on this route.", parameter="vllm_xargs")
     with as_http_error():
         options = admission.server.for_request(xargs)
@@ -33,7 +30,7 @@ async def ground(body: dict[str, Any], http: Request, admission: Admission) -> R
     if not text.strip():
         return JSONResponse({"sentences": []})
 
-    observer = admission.observers["states" if wants_states else "grounding"]
+    observer = admission.observers["grounding"]
     request = ApiRequest(chat)
     rendered: Any = None
     prompt: list[int] = []

@@ -1,4 +1,4 @@
-"""`eaacd tune`: pick a method and its options or fit a risk or a grounding model."""
+"""`eaacd tune`: pick a method and its options, or fit a risk model or the checker."""
 
 import argparse
 import json
@@ -17,7 +17,6 @@ from eaacd_vllm.errors import UserError
 
 DEFAULT_ERROR_RATE = 0.2
 DEFAULT_CONFIDENCE = 0.9
-_GROUNDING_FLAGS = ("grounding", "output", "url", "api_key", "data", "limit", "seed", "concurrency")
 _CHECKER = (
     "Needs no server. --data is a copy of RAGTruth, and --limit the sources to take of each of its "
     "tasks (default: those of the shipped head)."
@@ -42,8 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--held-out", type=Path, metavar="FILE", help="to certify on (default: half of --data)")
     add = parser.add_argument_group("to fit the checker of sentences", _CHECKER).add_argument
     add("--checker", nargs="?", const="", metavar="MODEL", help="an entailment model, if not ours")
-    add = parser.add_argument_group("to fit a grounding probe").add_argument
-    add("--grounding", action="store_true", help="fit the probe that flags unsupported sentences")
     arguments.add_question_arguments(parser, ", for a method or a risk model")
 
 
@@ -51,8 +48,6 @@ def run(args: argparse.Namespace) -> None:
     _check_output(args.output)
     if args.checker is not None:
         return _tune_checker(args)
-    if args.grounding:
-        return _tune_grounding(args)
     task = arguments.configured_task(args.task, args)
     if args.error_rate is not None and not (args.risk and 0 < args.error_rate < 1):
         raise UserError("--error-rate goes with --risk, and is a share between 0 and 1, like 0.2.")
@@ -82,17 +77,6 @@ def _tune_checker(args: argparse.Namespace) -> None:
     from eaacd_vllm.cli.tune.checker import command
 
     command.tune(args, _run_folder(args.output))
-
-
-def _tune_grounding(args: argparse.Namespace) -> None:
-    add_arguments(parser := argparse.ArgumentParser())
-    for name, default in vars(parser.parse_args(["--output", "unused"])).items():
-        if name not in _GROUNDING_FLAGS and getattr(args, name) != default:
-            raise UserError(f"--{name.replace('_', '-')} does not go with --grounding.")
-    from eaacd_vllm.cli.tune.grounding import command
-
-    with Client(args.url, args.api_key) as client:
-        command.tune(client, args, _run_folder(args.output))
 
 
 def _tune(client: Client, task: Task, specs: list[str], args: argparse.Namespace) -> None:

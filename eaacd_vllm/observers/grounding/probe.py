@@ -1,4 +1,4 @@
-"""The file from `eaacd tune --grounding`: the chance that the passages lack a sentence's claim."""
+"""A stored probe on the served model: the chance that the passages lack a sentence's claim."""
 
 import math
 from collections.abc import Mapping
@@ -28,14 +28,13 @@ class GroundingModel(BaseModel):
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        return load_fitted(cls, path, "grounding")
+        return load_fitted(cls, path, "grounding", command=False)
 
     def check_model(self, name: str, fingerprint: str) -> None:
         if self.fingerprint != fingerprint:
             raise UserError(
                 f"The grounding model was fitted on {self.model}, and {name} has other weights "
-                f"(fingerprint {fingerprint}, not {self.fingerprint}); fit another with "
-                "`eaacd tune --grounding`."
+                f"(fingerprint {fingerprint}, not {self.fingerprint}); remove grounding_model."
             )
 
     def unsupported(self, mean_score: float, features: Mapping[TextFeature, float]) -> float:

@@ -26,10 +26,6 @@ from tests.observers.grounding.asking import (
 from tests.support import bots
 from tests.support.checker import checker_file
 from tests.support.grounding import (
-    INTERCEPT,
-    LAYER,
-    NEW_NUMBER,
-    WEIGHTS,
     expected_score,
     probe_config,
 )
@@ -44,7 +40,7 @@ def bot(tokenizer, tmp_path_factory):
     of 64, and its KV cache holds 1,280 tokens."""
     folder, model = tmp_path_factory.mktemp("probe"), tokenizer.name_or_path
     config = probe_config(folder, model) | {"grounding_checker": checker_file(folder)}
-    config |= {"grounding": "report", "passage_tag": "doc", "risk_layers": [0, LAYER]}
+    config |= {"grounding": "report", "passage_tag": "doc"}
     flags = ("--max-num-seqs", 8, "--max-num-batched-tokens", 64)
     flags += ("--block-size", 16, "--num-gpu-blocks-override", 80)
     with bots.serve_bot(tokenizer, folder, "plain,eaacd,cad", config, *flags) as running:
@@ -111,12 +107,6 @@ def test_results_agree_under_preemption_and_for_each_of_n_samples(bot, tokenizer
     for choice, reading in zip(choices, readings, strict=True):  # no row read the last token
         generated = Reply(reading.text, choice["message"]["sentences"][:-1], [])
         assert_same(generated, reading._replace(sentences=reading.sentences[:-1]))
-
-
-def test_hidden_means_give_the_score(bot):
-    (sentence,) = read_back(bot, "It is 55.", hidden_means=True).sentences
-    log_odds = INTERCEPT + NEW_NUMBER + WEIGHTS @ sentence["hidden_means"][str(LAYER)]
-    assert read_back(bot, "It is 55.").scores == pytest.approx([expit(log_odds)], 1e-4)
 
 
 @pytest.mark.parametrize(("content", "cause"), [("a" * 2000, "1024"), ("a\ud800", "")])

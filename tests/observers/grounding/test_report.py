@@ -247,7 +247,6 @@ TOO_LONG = [{"role": "system", "content": "a" * 2_000_001}]
         (GROUND, {"vllm_xargs": {"grounding": "off"}}, "must not be off"),
         (GROUND, {"vllm_xargs": {"decoding": "dola"}}, "decoding must be one of"),
         (GROUND, {"truncate_prompt_tokens": 9}, "truncate_prompt_tokens"),
-        (GROUND, {"hidden_means": "yes"}, "true or false"),
     ],
 )
 def test_bad_input_gets_a_400_that_names_the_cause(bot, route, body, cause):

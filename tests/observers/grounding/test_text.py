@@ -31,7 +31,7 @@ def test_forms_of_a_word_and_a_lists_number_are_not_new():
 )
 def test_a_bad_file_is_refused_by_its_field(tmp_path, change, cause):
     (path := tmp_path / "g.json").write_text(json.dumps(FILE | change))
-    with pytest.raises(UserError, match=f"tune --grounding.*{cause}"):
+    with pytest.raises(UserError, match=f"not a grounding model.*{cause}"):
         GroundingModel.load(path)
 
 

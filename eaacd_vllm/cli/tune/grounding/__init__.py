@@ -1,1 +1,0 @@
-"""`eaacd tune --grounding`: has the server read marked answers, and fits a probe to its states."""
