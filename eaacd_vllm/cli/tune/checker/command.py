@@ -55,7 +55,8 @@ def tune(args: argparse.Namespace, folder: Path) -> None:
     rows = []
     for origin in dict.fromkeys(example.origin for example in found):
         own = [(e.label, e.group, scores[n]) for n, e in enumerate(found) if e.origin == origin]
-        rows.append({"set": origin} | fit.figures(*zip(*own, strict=True), threshold=threshold))
+        labels, groups, own_scores = zip(*own, strict=True)
+        rows.append({"set": origin} | fit.figures(labels, groups, own_scores, threshold))
     print(f"Cross-validated by source, at the threshold {threshold}, with 95% intervals:\n")
     print(tabulate(rows, "keys", disable_numparse=True), end="\n\n")
     config = shlex.quote(json.dumps({"grounding_checker": str(args.output)}))

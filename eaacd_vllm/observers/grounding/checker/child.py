@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 
@@ -39,7 +40,8 @@ def _serve(connection: socket.socket) -> None:
     except UserError as error:
         return connection.sendall(pickle.dumps(str(error)))
     connection.sendall(pickle.dumps(None))
-    indexes = {}  # each is built inside `judge`, so that bad sources fail only their own claims
+    # Each is built inside `judge`, so that bad sources fail only their own claims.
+    indexes: dict[int, Callable[[], Index]] = {}
 
     def judge(claims: list[tuple[int, Claim]]) -> list[Verdict | str]:
         try:

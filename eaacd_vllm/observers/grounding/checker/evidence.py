@@ -93,7 +93,8 @@ class Index:
         sharing = np.flatnonzero(scores)
         best = np.argsort(-scores[sharing] / self._norms[sharing], kind="stable")[:_CANDIDATES]
         shared = {int(n): sorted(self._terms[n] & wanted.keys()) for n in sharing[best]}
-        left, ranked, quoted = dict(wanted), [], []
+        ranked: list[int] = []
+        left, quoted = dict(wanted), []
         while shared:
             place = max(
                 shared, key=lambda n: sum(map(left.__getitem__, shared[n])) / self._norms[n]
@@ -108,7 +109,8 @@ class Index:
 
     def _text(self, places: list[int], after: Sequence[int] = ()) -> str:
         """A lead is written once, before the first excerpt under it."""
-        words, lead = [], self._excerpts[after[0]].lead if after else ""
+        words: list[str] = []
+        lead = self._excerpts[after[0]].lead if after else ""
         for excerpt in (self._excerpts[place] for place in sorted(places)):
             words += [excerpt.lead] * (excerpt.lead not in (lead, "", *words[-1:]))
             words.append(excerpt.text)
