@@ -30,6 +30,7 @@ class Sentence(NamedTuple):
     kind: Literal["prose", "heading", "item", "row", "code"]
     lead: tuple[int, int] | None  # a list item's lead-in, or a table row's header
     body: int  # where it starts without that marker
+    has_figure: bool = False  # the marker is a number that counts no items, so it is judged too
 
 
 class Block(NamedTuple):
@@ -209,7 +210,10 @@ class Splitter:
             )
         else:
             kind: Literal["item", "prose"] = "item" if items else "prose"
-            sentence = Sentence(first, end, kind, items[-1].lead if items else None, body)
+            has_figure = any(item.is_claim and item.start >= first for item in items)
+            sentence = Sentence(
+                first, end, kind, items[-1].lead if items else None, body, has_figure
+            )
         leads_in = sentence.kind not in ("row", "code") and _LEADS_IN.match(words[-8:])
         self._leads = {at: lead for at, lead in self._leads.items() if at < len(line.blocks)}
         self._leads[len(line.blocks) - 1] = (first, end) if leads_in else None

@@ -52,7 +52,7 @@ class Claim:
 
 def claim_of(answer: str, sentence: Sentence, previous: Sentence | None, question: str) -> Claim:
     """`question` is the customer's last message. Only a bare yes or no is judged with it."""
-    written = answer[sentence.body : sentence.end]
+    written = answer[sentence.start if sentence.has_figure else sentence.body : sentence.end]
     lead = answer[sentence.lead[0] : sentence.lead[1]] if sentence.lead else ""
     if sentence.kind == "row":
         return Claim(row_with_header(written, lead))
