@@ -69,7 +69,9 @@ class Counting:
             flat[skipped, _LAMBDA], flat[skipped, _SKIPPED] = [*self._skipped.values()], 1
         if self.shadow_tokens and places:
             self._share_shadow_tokens(table[:, 0], lines // self._width)
-        counts = StepCounts(*map(torch.from_numpy, (table, lines[:split])), self._download())
+        counts = StepCounts(
+            torch.from_numpy(table), torch.from_numpy(lines[:split]), self._download()
+        )
         self._contrasted, self._tallies, self._skipped = [], [], {}
         return counts.as_entries()
 
