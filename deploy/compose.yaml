@@ -4,7 +4,7 @@ name: eaacd
 services:
   server:
     build: ..
-    image: eaacd-vllm:0.1.0
+    image: eaacd-vllm:0.2.0
     command:
       - ${MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct}
       - --decoding=${DECODING:-eaacd}

@@ -14,4 +14,4 @@ labels:
 images:
   - name: eaacd-vllm
     newName: registry.example.com/eaacd-vllm # where you pushed the image
-    newTag: 0.1.0
+    newTag: 0.2.0
