@@ -199,7 +199,8 @@ def test_an_answer_accepted_for_its_risk_is_still_edited(bot, withholding, strea
 
 
 def test_a_request_may_set_the_threshold(bot, withholding):
-    assert ask(bot, withholding(ANSWER, grounding_threshold=1)).text == ANSWER
+    assert ask(bot, withholding(SOUND, grounding_threshold=0.02)).text == SOUND  # scores 0.018
+    assert ask(bot, withholding(SOUND, grounding_threshold=0.01)).text == "I don't know."
 
 
 def test_sentences_are_counted(bot, withholding, saying):
@@ -232,4 +233,4 @@ def test_it_is_refused_where_it_cannot_work(bot, route, body, cause):
 
 def test_the_grammar_of_a_named_tool_is_no_reason_to_refuse(bot):
     reply = ask(bot, {"grounding": "withhold"}, max_tokens=5, **NAMED)
-    assert reply.sentences == []
+    assert reply.spelled == [reply.text]  # vLLM gives a call that is cut short as content
