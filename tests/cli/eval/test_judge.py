@@ -106,15 +106,15 @@ REFUSED, RIGHT = (400, {"error": {"message": "Unsupported"}}), saying('{"verdict
 
 
 @pytest.mark.parametrize(
-    "fields", [{"temperature"}, {"response_format"}, {"temperature", "response_format"}], ids=str
+    "fields", [["temperature"], ["response_format"], ["temperature", "response_format"]], ids=str
 )
 def test_a_field_that_the_api_refuses_is_left_out_from_then_on(verdict, provider, fields):
-    provider.respond = lambda body: REFUSED if fields & body.keys() else RIGHT
+    provider.respond = lambda body: REFUSED if body.keys() & fields else RIGHT
     assert verdict("one") == "right"
     provider.seen.clear()
     assert verdict("two") == "right"
     ((_, body),) = provider.seen
-    assert body.keys() == {"model", "messages", "temperature", "response_format"} - fields
+    assert body.keys() == {"model", "messages", "temperature", "response_format"} - {*fields}
 
 
 def test_a_rate_limit_is_waited_out(verdict, provider):
