@@ -59,7 +59,7 @@ class Judged:
 
 class LocalJudge:
     threads = 1  # PyTorch spreads each reply over the cores
-    origin = Origin("float32", None)
+    origin = Origin(None, None)  # the CPU chooses the dtype, and a folder may move to another
 
     def __init__(self, path: Path | None) -> None:
         self._file = CheckerFile.load(path)
