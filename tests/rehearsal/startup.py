@@ -88,6 +88,17 @@ def _watch_routes(case, report):
     RoutedExperts.forward_modular = watched
 
 
+def _read_nothing():
+    """The fake GPU sends no values, so the observers' work in the API process is left out."""
+    from eaacd_vllm.api.requests import engine_hooks
+    from eaacd_vllm.observers import channel
+    from eaacd_vllm.observers.grounding.observer import Grounding
+
+    channel.unpack = lambda packed, observers: ([packed.numpy()] * observers, None)
+    engine_hooks.collect_offline = lambda request, output: output
+    Grounding.start = lambda self, device: None
+
+
 def _start(case, folder):
     from vllm import EngineArgs
     from vllm.config import CompilationMode, CUDAGraphMode
@@ -96,7 +107,6 @@ def _start(case, folder):
     from vllm.v1.engine.llm_engine import LLMEngine
     from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-    from eaacd_vllm.observers.grounding.observer import Grounding
     from tests.rehearsal.fake_gpu import verdicts
     from tests.support.grounding import probe_config
     from tests.support.risk import risk_file
@@ -118,8 +128,7 @@ def _start(case, folder):
         model = with_number_tokenizer(model, folder / str(case))  # sentences need a tokenizer
         options["risk_model"] = risk_file(folder, model, "plain", weights)
         options |= probe_config(folder, model, weights)
-        # The checker's own process has no fake GPU.
-        Grounding.start = lambda self, _, start=Grounding.start: start(self, "cpu")
+        _read_nothing()
     config = EngineArgs(
         model=str(model),
         decoding=case.decoding,
