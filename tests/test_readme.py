@@ -105,7 +105,8 @@ def test_the_readmes_commands(run, folder):
 
 
 def test_a_written_reply_is_judged_as_the_guide_shows(run):
-    sound, invented = json.loads(run(shell_blocks("docs/grounding.md")[0]))["sentences"]
+    _, curl = shell_blocks("docs/grounding.md")
+    sound, invented = json.loads(run(curl))["sentences"]
     (shown,) = json.loads(dict(blocks("docs/grounding.md"))["json"])["sentences"]
     assert sound == shown | {"unsupported": pytest.approx(shown["unsupported"], abs=0.01)}
     assert invented["flagged"]
