@@ -15,7 +15,8 @@ TRAFFIC = {"steady": (0.3, 0.35, 300), "drifting": (0.3, 0.7, 300), "quiet": (0.
 def answer(model, risk, count):
     metrics.counter("declined", model, "plain").inc(count // 4)
     metrics.counter("outside_fit", model, "plain").inc(count // 10)
-    for name, each in (("judged", 10), ("flagged", 3), ("withheld", 2)):
+    sentences = {"judged": 10, "flagged": 3, "withheld": 2, "contradicted": 1, "cited": 5}
+    for name, each in sentences.items():
         metrics.counter(f"{name}_sentences", model, "plain").inc(each * count)
     for _ in range(count):
         metrics.risks().labels(model, "plain").observe(risk)
@@ -47,7 +48,7 @@ def test_the_panels(prometheus):
 
     assert panel("Risk") == pytest.approx([0.7, 0.655, 0.695])  # within the bucket from 0.65 to 0.7
     assert panel("Answers declined") == pytest.approx([0.25, 0.1])
-    assert panel("Sentences flagged") == pytest.approx([0.3, 0.2])
+    assert panel("Sentences flagged") == pytest.approx([0.3, 0.2, 0.1, 0.5])
 
 
 def rule(prometheus, name):
