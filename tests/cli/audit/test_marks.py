@@ -30,7 +30,7 @@ def old_rows():
     return (OLD.path / "log.jsonl").read_text().splitlines()
 
 
-def test_a_folder_of_release_0_2_opens_with_its_marks_at_their_weights(audit, out):
+def test_a_folder_of_the_last_release_opens_with_its_marks_at_their_weights(audit, out):
     shutil.copytree(OLD.path, out.path)
     judged = [row for row in map(json.loads, old_rows()) if not row["id"].startswith("empty")]
     for _ in range(2):
@@ -91,7 +91,8 @@ def test_marks_outlive_the_sheet_and_a_rotated_log(audit, out, marked):
 
 def test_new_scores_change_no_pick_and_no_weight(audit, out, marked, tiny_checker, tmp_path):
     weights, fitted = out.weights, json.loads(Path(tiny_checker).read_text())
-    fitted["head"]["unsupported"] = {"intercept": 4, "weights": [-1e4] + [0] * 11}
+    line = fitted["head"]["unsupported"]
+    line.update(intercept=-line["intercept"], weights=[-each for each in line["weights"]])
     (opposite := tmp_path / "opposite.json").write_text(json.dumps(fitted))
     audit(LOG, "--checker", opposite, "--seed", 1, "--threshold", 0.5)
     assert (out.weights, out.results["made_up"]) == (weights, marked)
