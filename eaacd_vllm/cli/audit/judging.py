@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from http import HTTPStatus
 from importlib.metadata import version
-from itertools import pairwise
 from pathlib import Path
 
 from eaacd_vllm.cli.audit.logs import Logged
@@ -13,7 +12,7 @@ from eaacd_vllm.cli.common.client import Client, Json, Origin, ServerError
 from eaacd_vllm.cli.common.journal import Journal, digest, key_of
 from eaacd_vllm.cli.common.progress import resumable_map
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.observers.grounding.checker import Checker, CheckerFile, claim_of
+from eaacd_vllm.observers.grounding.checker import Checker, CheckerFile, claims_of
 from eaacd_vllm.observers.grounding.entries import entry_of
 from eaacd_vllm.observers.grounding.sentences import split
 from eaacd_vllm.observers.grounding.sources import Source, gather
@@ -75,9 +74,9 @@ class LocalJudge:
     def sentences(self, request: Request, sources: Sequence[Source]) -> list[Json]:
         reply, question = request.logged.reply, request.logged.question
         found, texts = split(reply), [source.text for source in sources]
-        prose = {x: before for before, x in pairwise([None, *found]) if x and x.kind != "code"}
-        claims = [(texts, claim_of(reply, x, before, question)) for x, before in prose.items()]
-        verdicts = dict(zip(prose, self._checker.judge(claims), strict=True))
+        claims = dict(claims_of(reply, found, question))
+        judged = self._checker.judge([(texts, claim) for claim in claims.values()])
+        verdicts = dict(zip(claims, judged, strict=True))
         return [
             {"index": index, "start": each.start, "end": each.end}
             | entry_of(verdicts.get(each), sources, self.threshold)

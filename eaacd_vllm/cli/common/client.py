@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -20,7 +19,6 @@ Json = dict[str, Any]
 _RETRIES = Retry(
     3, allowed_methods=None, status_forcelist=(502, 503), backoff_factor=0.2, raise_on_status=False
 )
-_TOO_LONG = re.compile("maximum (context|model) length|max_model_len")
 
 
 def add_server_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,11 +38,6 @@ class ServerError(UserError):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
-
-    @property
-    def is_too_long(self) -> bool:
-        """Whether vLLM refused the prompt for its length."""
-        return self.status == requests.codes.bad_request and bool(_TOO_LONG.search(str(self)))
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import yaml
 
 from eaacd_vllm.cli.common.journal import digest
 from eaacd_vllm.cli.tune.checker.ragtruth import Source
-from eaacd_vllm.observers.grounding.checker import Claim, claim_of
-from eaacd_vllm.observers.grounding.sentences import Sentence, split
+from eaacd_vllm.observers.grounding.checker import Claim, claims_of
+from eaacd_vllm.observers.grounding.sentences import split
 
 DATA = Path(__file__).with_name("data")
 INVENTED, CONTRADICTS, SUPPORTED, NO_CLAIM = "invented", "contradicts", "supported", "no claim"
@@ -29,23 +29,12 @@ class Example(NamedTuple):
     group: str  # examples that share a source share this, and so a fold
     place: tuple[int, int, int] = (0, 0, 0)  # its answer's number, and its start and end there
 
-    @property
-    def is_unsupported(self) -> bool:
-        return self.label in (INVENTED, CONTRADICTS)
-
-
-def claims_of(answer: str, question: str) -> Iterator[tuple[Sentence, Claim]]:
-    sentences = split(answer)
-    for previous, sentence in zip([None, *sentences], sentences, strict=False):
-        if sentence.kind != "code":
-            yield sentence, claim_of(answer, sentence, previous, question)
-
 
 def of_ragtruth(source: Source, unmarked_share: float = UNMARKED_SHARE) -> Iterator[Example]:
     """A sentence is unsupported if it overlaps a span that people marked."""
     group = source.digest
     for number, response in enumerate(source.responses):
-        for each, claim in claims_of(response.response, source.question):
+        for each, claim in claims_of(response.response, split(response.response), source.question):
             marks = [m for m in response.labels if m.start < each.end and each.start < m.end]
             conflicts = all("Conflict" in mark.label_type for mark in marks)
             label = UNMARKED if not marks else CONTRADICTS if conflicts else INVENTED
@@ -56,7 +45,7 @@ def of_ragtruth(source: Source, unmarked_share: float = UNMARKED_SHARE) -> Itera
 
 def of_labelled(row: dict[str, Any], number: int, origin: str, group: str) -> Iterator[Example]:
     """`row` has sources, a question, an answer, and the start, end and label of its sentences."""
-    for each, claim in claims_of(row["answer"], row["question"]):
+    for each, claim in claims_of(row["answer"], split(row["answer"]), row["question"]):
         labels = {label for a, b, label in row["sentences"] if a < each.end and each.start < b}
         worst = (x for x in (CONTRADICTS, INVENTED, UNCLEAR, SUPPORTED, NO_CLAIM) if x in labels)
         place = number, each.start, each.end
@@ -83,7 +72,7 @@ def written() -> Iterator[Example]:
             for label in (SUPPORTED, CONTRADICTS, INVENTED, NO_CLAIM):
                 for entry in case.get(label, ()):
                     question, _, answer = entry.rpartition(" => ")
-                    *_, (_, claim) = claims_of(answer, question)
+                    *_, (_, claim) = claims_of(answer, split(answer), question)
                     own.append(Example(sources, claim, label, origin, digest("".join(sources))))
             yield from own
             others = tuple(cases[number - len(cases) // 2]["sources"]) if number % 2 else ()

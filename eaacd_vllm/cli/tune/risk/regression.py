@@ -55,10 +55,6 @@ class Linear:
         found = LogisticRegression(C=c, max_iter=1000).fit((x - scaler.mean_) / scale, wrong)
         return cls(found.intercept_[0], scaler.mean_, found.coef_[0] / scale)
 
-    @property
-    def at_zero(self) -> float:
-        return float(self.intercept - self.mean @ self.weights)
-
     def __call__(self, x: NDArray) -> NDArray:
         return self.intercept + (x - self.mean) @ self.weights
 

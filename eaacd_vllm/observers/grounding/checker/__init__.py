@@ -3,7 +3,7 @@
 Importing this package loads neither PyTorch nor transformers. Only building a `Checker` does.
 """
 
-from eaacd_vllm.observers.grounding.checker.claims import Claim, claim_of
+from eaacd_vllm.observers.grounding.checker.claims import Claim, claim_of, claims_of
 from eaacd_vllm.observers.grounding.checker.evidence import MAX_QUOTE, Quote
 from eaacd_vllm.observers.grounding.checker.file import CheckerFile, gpu_bytes
 from eaacd_vllm.observers.grounding.checker.judging import Checker, Verdict
@@ -24,5 +24,6 @@ __all__ = [
     "Session",
     "Verdict",
     "claim_of",
+    "claims_of",
     "gpu_bytes",
 ]

@@ -1,6 +1,6 @@
 """Turns a sentence of an answer into a claim: its plain text, and the context that it leans on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import regex
@@ -64,6 +64,15 @@ def claim_of(answer: str, sentence: Sentence, previous: Sentence | None, questio
     if len(context) > _LONGEST_CONTEXT:
         context = context[-_LONGEST_CONTEXT:].split(" ", 1)[-1]
     return Claim(text, plain(context))
+
+
+def claims_of(
+    answer: str, sentences: Sequence[Sentence], question: str
+) -> Iterator[tuple[Sentence, Claim]]:
+    """Of a whole answer. Code makes no claim."""
+    for previous, sentence in zip([None, *sentences], sentences, strict=False):
+        if sentence.kind != "code":
+            yield sentence, claim_of(answer, sentence, previous, question)
 
 
 def _is_bare_reply(text: str, question: str) -> bool:
