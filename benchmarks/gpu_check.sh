@@ -124,7 +124,7 @@ found=$(python -c 'import torch; from benchmarks.harness import ON_GPU, machine
 print(ON_GPU * torch.cuda.device_count(), machine())') || exit 2
 read -r gpus machine <<<"${found##*$'\n'}"
 if ((gpus == 0)) && [[ ${ALLOW_CPU:-} != 1 ]]; then
-    refuse "gpu_check.sh needs a GPU; docs/performance.md has the commands for a CPU."
+    refuse "gpu_check.sh needs a GPU; benchmarks/README.md has the commands for a CPU."
 fi
 stretch=$((${STRETCH:-1} * (gpus > 0 ? 1 : 3)))
 deadline=${is_quick:+$((quick_seconds * stretch))}

@@ -7,7 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def parsed(page):
@@ -46,7 +46,7 @@ def test_a_dead_link_is_seen(tmp_path):
 
 def test_the_readme_lists_every_page():
     listed = {link.partition("#")[0] for link in links(ROOT / "README.md")}
-    assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= listed
+    assert {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")} <= listed
 
 
 def test_pages_that_the_code_names_exist():
@@ -54,5 +54,5 @@ def test_pages_that_the_code_names_exist():
         path for folder in ("eaacd_vllm", "benchmarks") for path in (ROOT / folder).rglob("*")
     )
     texts = (path.read_text(encoding="utf-8") for path in sources if path.suffix in (".py", ".sh"))
-    named = {name for text in texts for name in re.findall(r"docs/[\w-]+\.md", text)}
+    named = {name for text in texts for name in re.findall(r"docs/[\w/-]+\.md", text)}
     assert named and [name for name in named if not (ROOT / name).exists()] == []

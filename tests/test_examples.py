@@ -57,7 +57,7 @@ def test_retrieval_with_a_tool(checkpoint):
 
 
 def test_the_retrieval_page_shows_the_example():
-    page = (EXAMPLES.parent / "docs/retrieval.md").read_text()
+    page = (EXAMPLES.parent / "docs/guides/contrast.md").read_text()
     code = "\n".join(re.findall("```python\n(.*?)```", page, re.DOTALL))
     assert code == (EXAMPLES / "retrieval.py").read_text().partition('"""\n\n')[2]
 

@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md about who may use vLLM, and who may import whom."""
+"""The rules of docs/internals/architecture.md about who may use vLLM, and who may import whom."""
 
 import ast
 import functools

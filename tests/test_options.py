@@ -63,7 +63,7 @@ def test_every_method_has_a_name_and_a_class():
 
 
 def test_every_option_is_in_the_manual(pytestconfig):
-    manual = (pytestconfig.rootpath / "docs/options.md").read_text()
+    manual = (pytestconfig.rootpath / "docs/reference/api.md").read_text()
     keys = [*Options.model_fields, *StartupOptions.model_fields]
     assert [key for key in keys if f"| `{key}` |" not in manual] == []
 

@@ -105,17 +105,17 @@ def test_the_readmes_commands(run, folder):
 
 
 def test_a_written_reply_is_judged_as_the_guide_shows(run):
-    _, curl = shell_blocks("docs/grounding.md")
+    _, curl = shell_blocks("docs/guides/grounding.md")
     sound, invented = json.loads(run(curl))["sentences"]
-    (shown,) = json.loads(dict(blocks("docs/grounding.md"))["json"])["sentences"]
+    (shown,) = json.loads(dict(blocks("docs/guides/grounding.md"))["json"])["sentences"]
     assert sound == shown | {"unsupported": pytest.approx(shown["unsupported"], abs=0.01)}
     assert invented["flagged"]
 
 
 def test_the_audit_goes_from_a_log_to_a_rate_and_a_served_configuration(run, granite, folder):
-    first, second = shell_blocks("docs/audit.md")
+    first, second = shell_blocks("docs/guides/audit.md")
     assert "Mark 20 of the 40 replies" in run(first.replace(" --mark", ""))
-    printed, shown = run(second), dict(blocks("docs/audit.md"))["text"]
+    printed, shown = run(second), dict(blocks("docs/guides/audit.md"))["text"]
     # Another CPU may rank two replies otherwise, which changes the picks and so every figure.
     verdicts = (re.search("About.*?marks", text, re.S)[0] for text in (printed, shown))
     assert len({" ".join(re.sub(r"\d+", "", text).split()) for text in verdicts}) == 1

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The table in docs/results.md. It resumes if it is interrupted.
+# The table in docs/results/accuracy.md. It resumes if it is interrupted.
 #
 #   vllm serve ibm-granite/granite-3.1-1b-a400m-instruct --decoding eaacd,dola,end,scmoe
 #   benchmarks/accuracy/accuracy.sh OUTPUT [--url URL] [--data FOLDER]

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The tables on passages in docs/results.md. It resumes if it is interrupted.
+# The tables on passages in docs/results/accuracy.md. It resumes if it is interrupted.
 #
 #   vllm serve ibm-granite/granite-3.1-1b-a400m-instruct --decoding eaacd,cad --dtype bfloat16
 #   benchmarks/accuracy/retrieval.sh OUTPUT DATA [--url URL]

@@ -1,1 +1,1 @@
-"""All that runs in a worker. docs/architecture.md follows one step through these modules."""
+"""All that runs in a worker. docs/internals/architecture.md follows a step through them."""

@@ -1,4 +1,4 @@
-"""Finds the rows whose method need not run. docs/method.md has the bounds."""
+"""Finds the rows whose method need not run. docs/reference/methods.md has the bounds."""
 
 from collections.abc import Callable, Sequence
 

@@ -1,4 +1,4 @@
-"""The decoding methods, as docs/method.md states them. Nothing here imports vLLM.
+"""The decoding methods, as docs/reference/methods.md states them. Nothing here imports vLLM.
 
 Shapes: R rows, K experts, D hidden size, V vocabulary, L positions.
 """

@@ -1,7 +1,7 @@
 """Which of vLLM's features each method can run beside, by what it declares.
 
-Observers read only the main pass, so they work wherever `plain` does. docs/support.md has the
-reason for each refusal.
+Observers read only the main pass, so they work wherever `plain` does. docs/reference/support.md
+has the reason for each refusal.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""docs/method.md, transcribed literally: transformers, SciPy, float64 and whole logit vectors.
+"""docs/reference/methods.md, word for word: transformers, SciPy, float64 and whole logit vectors.
 
 It imports nothing from the product.
 """

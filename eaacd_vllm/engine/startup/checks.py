@@ -142,7 +142,7 @@ def _experts_advice(model: TappedModel) -> str:
 class Check(NamedTuple):
     name: str
     claim: str
-    tolerance: float  # in 16-bit dtypes; docs/performance.md gives the errors that were measured
+    tolerance: float  # in 16-bit dtypes; docs/results/performance.md has the measured errors
     pairs: Callable[[Step], Pairs]
     advice: Callable[[TappedModel], str]
 

@@ -1,4 +1,4 @@
-"""Expert-aware adaptive contrast decoding. The step numbers are those of docs/method.md."""
+"""Expert-aware adaptive contrast decoding. Steps are numbered as in docs/reference/methods.md."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
