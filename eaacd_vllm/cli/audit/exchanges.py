@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from eaacd_vllm.cli.audit import wire
@@ -16,7 +15,8 @@ _NOT_SAID = re.compile(r"(^|_)(expected|reference|ideal|rejected|ground_truth|ex
 _SYSTEM = re.compile(r"system|instructions|system_prompt|(.*_)?system_instructions?")
 _TEXT = ("content", "text", "output_text", "answer", "output", "response", "reply", "completion")
 _PLACES = (*_TEXT, "outputs", "response_body")
-_name = lru_cache(maxsize=4096)(column_name)  # every row repeats its keys
+_SPAN_ID = ("span_id", "context_span_id", "run_id", "id")
+_PARENT_ID = ("parent_span_id", "parent_run_id", "parent_observation_id", "parent_id")
 
 
 class Field(NamedTuple):
@@ -26,7 +26,15 @@ class Field(NamedTuple):
     parent: Json
 
 
-@dataclass
+class Span(NamedTuple):
+    """A row's place in a trace. An id that the row lacks is empty."""
+
+    trace: str
+    id: str
+    parent: str
+
+
+@dataclass(slots=True)
 class Exchange:
     chat: list[Json]  # of the request; empty if the row holds none
     request: Json  # the object that holds the chat
@@ -35,11 +43,12 @@ class Exchange:
     path: str  # of the chat's field
     has_place: bool  # the row has a field for a response, even if it is empty
     response_id: str
+    span: Span
 
 
 def fields_in(row: Json, path: str = "", depth: int = _DEEPEST) -> Iterator[Field]:
     """Each field of the row, and of the objects in it, outermost first."""
-    names = ((_name(str(key)), value) for key, value in row.items())
+    names = ((column_name(str(key)), value) for key, value in row.items())
     own = [Field(f"{path}{name}", name, wire.decoded(value), row) for name, value in names]
     own = [each for each in own if not _NOT_SAID.search(each.name)]
     yield from own
@@ -65,14 +74,28 @@ def exchange_in(row: Json) -> Exchange:
         found.path if found else "",
         bool(row.get("error") or others),
         next((str(each.value) for each in answering if each.name == "id"), ""),
+        _span({each.path: each.value for each in fields}),
     )
 
 
 def rows_within(row: Json, depth: int = _DEEPEST) -> Iterator[Json]:
-    """The objects with a chat in the row's lists, such as a trace's spans or an export's `data`."""
+    """The objects with a chat in the row's lists, such as a trace's spans or an export's `data`,
+    and the spans that link those."""
     for each in fields_in(row) if depth else ():
         for inner in each.value if wire.is_objects(each.value) else ():
-            yield from [inner] if exchange_in(inner).chat else rows_within(inner, depth - 1)
+            if (exchange := exchange_in(inner)).chat or exchange.span.parent:
+                yield inner
+            if not exchange.chat:
+                yield from rows_within(inner, depth - 1)
+
+
+def _span(values: Json) -> Span:
+    def first(*paths: str) -> str:
+        return next((str(values[path]) for path in paths if values.get(path)), "")
+
+    # Outside a trace, a parent is only the turn before.
+    trace = first("trace_id", "context_trace_id")
+    return Span(trace, first(*_SPAN_ID), first(*_PARENT_ID) if trace else "")
 
 
 def _is_request(field: Field) -> bool:

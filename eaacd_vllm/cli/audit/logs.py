@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from eaacd_vllm.cli.audit import wire
+from eaacd_vllm.cli.audit import traces, wire
 from eaacd_vllm.cli.audit.exchanges import Exchange, exchange_in, rows_within
 from eaacd_vllm.cli.common.client import Json
 from eaacd_vllm.cli.common.files import read_text
@@ -35,10 +35,8 @@ CUT = "the log holds only a part of its text"
 UNKNOWN_FORMAT = "it is logged in a format that this command does not read"
 
 # What loggers leave in place of text, and messages as JSON that no longer parses.
-_CUT = re.compile(
-    r"litellm_truncated|redacted-by-litellm|\.\.\. ?[\[(]truncated[\])]"
-    r"""|\A\s*[\[{].{0,300}?["'](role|choices)["']\s*:"""
-)
+_CUT_MARK = re.compile(r"litellm_truncated|redacted-by-litellm|\.\.\. ?[\[(]truncated[\])]")
+_MESSAGES = re.compile(r"""\s*[\[{].{0,300}?["'](role|choices)["']\s*:""")
 _ERROR = re.compile(
     r"\s*(Error code: \d{3}|Traceback \(most recent|[\w.]+(Error|Exception): "
     r"|(\d{3} )?(Internal Server Error|Bad Gateway|Request timed out|Connection error)\W*\Z)"
@@ -105,6 +103,9 @@ class LogReader:
         for role in {turn["role"] for _, x in pairs for turn in x.chat} - wire.KNOWN_ROLES:
             self.warn(f"Messages of the role {role[:40]!r} are neither sources nor replies.")
         silent = [row for row, replies in zip(rows, by_row, strict=True) if not replies]
+        last = {at: replies[-1].reply for at, replies in enumerate(by_row) if replies}
+        for at in traces.repeating([exchange for _, exchange in pairs], last):
+            by_row[at] = []
         return Log(_each_once(by_row), silent)
 
     def _rows(self, path: Path, found: Columns) -> list[Record]:
@@ -136,11 +137,11 @@ class LogReader:
         marking = {key: own[key] for key in ("passage", "passage_tag") if own.get(key)}
         name = row.prose(roles.get("id", "")) or str(number)
         so_far = hashlib.sha256(json.dumps({"documents": documents} if documents else {}).encode())
-        fault = fault or (CUT if any(map(_CUT.search, documents)) else "")
+        fault = fault or (CUT if any(map(_seems_cut, documents)) else "")
         for turn, message in enumerate(chat):
             role, text = message["role"], message["content"]
             so_far.update(json.dumps([role, text]).encode() if role != wire.ATTACHMENT else b"")
-            if not fault and _CUT.search(text) and wire.decoded(text) is text:
+            if not fault and _seems_cut(text) and wire.decoded(text) is text:
                 fault = CUT
             if turn in turns and (reply := _REASONING.sub("", text).strip()):
                 label = name if len(turns) == 1 else f"{name}, reply {turns.index(turn) + 1}"
@@ -191,15 +192,21 @@ class LogReader:
         return [*chat, {"role": "assistant", "content": said}], [len(chat)], fault
 
 
+def _seems_cut(text: str) -> bool:
+    return bool(_CUT_MARK.search(text) or _MESSAGES.match(text))
+
+
 def _spoken(chat: list[Json]) -> list[int]:
     return [n for n, x in enumerate(chat) if x["role"] == "assistant" and x["content"].strip()]
 
 
 def _exchanges(row: Record) -> list[tuple[Record, Exchange]]:
-    if (exchange := exchange_in(row.cells)).chat or not (inner := list(rows_within(row.cells))):
+    if (exchange := exchange_in(row.cells)).chat:
         return [(row, exchange)]
-    rows = (json_row(f"{row.where}, chat {n}", each) for n, each in enumerate(inner, 1))
-    return [(each, exchange_in(each.cells)) for each in rows]
+    within = enumerate(rows_within(row.cells), 1)
+    rows = (json_row(f"{row.where}, entry {n}", each) for n, each in within)
+    inner = [(each, exchange_in(each.cells)) for each in rows]
+    return inner if any(each.chat for _, each in inner) else [(row, exchange)]
 
 
 def _joined(rows: list[Record]) -> list[Record]:

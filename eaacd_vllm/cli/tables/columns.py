@@ -44,6 +44,7 @@ class Columns:
     named: Mapping[str, str]  # by role, from --column
     synonyms: Mapping[str, Sequence[str]] = field(default_factory=lambda: SYNONYMS)
     required: Collection[str] = ("question", "answer")
+    _by_layout: dict[tuple[str, ...], dict[str, str]] = field(default_factory=dict, init=False)
 
     def preferring_filled(self, rows: Sequence[Record]) -> "Columns":
         """Where a role has several columns, one that is empty in every row is passed over."""
@@ -67,9 +68,10 @@ class Columns:
 
     def of(self, row: Record) -> dict[str, str]:
         """The row's column for each role that has one."""
-        return {
-            role: found[0] for role in self.synonyms if (found := self.candidates(role, row.cells))
-        }
+        if (layout := tuple(row.cells)) not in self._by_layout:  # rows of JSON may differ in it
+            found = {role: self.candidates(role, layout) for role in self.synonyms}
+            self._by_layout[layout] = {role: names[0] for role, names in found.items() if names}
+        return self._by_layout[layout]
 
     def check(self, rows: Sequence[Record], warn: Warn) -> None:
         """Refuse a file that lacks a column, and warn where the wrong one may have been taken."""

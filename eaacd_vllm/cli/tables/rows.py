@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any, NoReturn
 
 from eaacd_vllm.cli.tables import lists
@@ -22,7 +21,6 @@ _DOCUMENT_TEXT = ("text", "page_content", "content")
 _TITLE_ROWS = 30  # how far down the header may be
 _JSON = re.compile(r'\s*(\[\s*[{\[\]]|\{\s*["}])')
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_name = lru_cache(maxsize=1024)(column_name)  # every row of a JSON file repeats its keys
 
 
 class NoHeader(UserError):
@@ -139,7 +137,7 @@ def _not_json(name: str, number: int, line: str) -> UserError:
 def json_row(where: str, value: Any) -> Record:
     if not isinstance(value, dict):
         raise UserError(f"{where}: expected a JSON object, not {reprlib.repr(value)[:60]}.")
-    return Record(where, {_name(key): cell for key, cell in value.items()}, tuple(value))
+    return Record(where, {column_name(key): cell for key, cell in value.items()}, tuple(value))
 
 
 def _find_header(lines: list[str], name: str, keys: Collection[str]) -> tuple[str, int, list[str]]:
@@ -150,8 +148,8 @@ def _find_header(lines: list[str], name: str, keys: Collection[str]) -> tuple[st
     for number, line in top:
         for separator in _SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            named = [cell.strip() for cell in cells if _name(cell)]
-            if len(named) > 1 and any(_name(cell) in keys for cell in named):
+            named = [cell.strip() for cell in cells if column_name(cell)]
+            if len(named) > 1 and any(column_name(cell) in keys for cell in named):
                 return separator, number, cells
             if len(likeliest) < 2 and len(named) > len(likeliest):
                 likeliest = named
@@ -167,10 +165,10 @@ def _csv_rows(text: str, name: str, key_columns: Collection[str]) -> Iterator[Re
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = text.split("\n")
     separator, header_line, headers = _find_header(lines, name, key_columns)
-    header = list(map(_name, headers))
+    header = list(map(column_name, headers))
     if twice := [column for column, n in Counter(header).items() if column and n > 1]:
         raise UserError(f"{name}, line {header_line}: two columns are named {twice[0][:60]!r}.")
-    spelled = [cell.strip() for cell in headers if _name(cell)]
+    spelled = [cell.strip() for cell in headers if column_name(cell)]
     # "a, b" in the header means that a space follows every separator, and is no part of a cell.
     spaced = f"{separator} " in lines[header_line - 1]
     body = (line + "\n" for line in lines[header_line:])

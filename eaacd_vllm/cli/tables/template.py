@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 # It opens with a letter or a digit, so that an example of JSON in a prompt is no placeholder.
 _PLACEHOLDER = re.compile(r"\{(\w[^{}\n\"]*)\}")
 
 
+@lru_cache(maxsize=4096)  # every row of a JSON file repeats its keys
 def column_name(header: str) -> str:
     """The same for "Correct Answer:", "correct-answer" and "correctAnswer"."""
     words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z]|\d)", "_", header).casefold()

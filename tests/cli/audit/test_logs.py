@@ -293,6 +293,45 @@ def test_the_calls_to_a_retriever_are_no_replies(of_rows):
     assert (seen(log), len(log.silent)) == (FROM_A_TOOL, 2)
 
 
+CALL = {"input": CHAT, "output": SAID}
+AGENT = {"input": [ASKED], "output": [ASKED, SAID | {"content": "Let me look."}, SAID]}
+PLAIN = {"input": QUESTION, "output": REPLY}
+
+
+def spans(*rows, trace="traceId", own="spanId", parent="parentSpanId"):
+    """Each is the parent of the next."""
+    ids = ({trace: "t", own: f"s{n}", parent: f"s{n - 1}" if n else None} for n in range(len(rows)))
+    return [each | row for each, row in zip(ids, rows, strict=True)]
+
+
+TRACES = {
+    "a parent with the same chat": spans(CALL, CALL),
+    "a parent with only the texts": spans(PLAIN, CALL),
+    "an agent, and a step between": spans({"name": "POST"}, AGENT, {"name": "step"}, CALL),
+    "the step between is left out": spans(AGENT, {}, CALL)[::2],
+    "a tool's span": [*spans(PLAIN, CALL), spans({}, PLAIN | {"spanId": "x", "output": "47"})[1]],
+    "in one row": [{"spans": spans({"name": "POST"}, AGENT, {"name": "step"}, CALL)}],
+    "LangSmith": spans(AGENT, CALL, trace="trace_id", own="id", parent="parent_run_id"),
+    "Langfuse": [AGENT | {"id": "t"}, CALL | {"id": "o", "traceId": "t"}],
+}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("name", TRACES)
+def test_a_reply_that_a_parent_span_repeats_counts_once_with_its_sources(of_rows, name, order):
+    assert seen(of_rows(*TRACES[name][::order])) == FROM_A_TOOL
+
+
+def test_equal_replies_that_are_not_above_each_other_all_count(of_rows):
+    root, call = spans(AGENT, CALL)
+    other_trace = (each | {"traceId": "u"} for each in (root, call))
+    assert len(of_rows(root, call, call | {"spanId": "x"}, *other_trace).replies) == 3
+    assert len(of_rows(CALL | {"id": "a"}, CALL | {"id": "b", "parent_id": "a"}).replies) == 2
+    assert len(of_rows(*[CALL | {"trace_id": "t"}] * 2).replies) == 2
+    helper = CALL | {"output": SAID | {"content": "months."}}
+    assert len(of_rows(*spans(CALL, helper)).replies) == 2
+
+
 def test_an_unknown_role_is_named(of_rows):
     warnings = []
     of_rows({"messages": [SYSTEM, ASKED, SAID | {"role": "agent"}, SAID]}, warn=warnings.append)

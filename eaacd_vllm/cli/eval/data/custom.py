@@ -48,13 +48,7 @@ def in_plain_columns(rows: list[Record], task: Task, warn: Warn) -> list[Record]
 def parse(rows: list[Record], task: Task, warn: Warn) -> list[Item]:
     columns = Columns(task.columns).preferring_filled(rows)
     columns.check(rows, warn)
-    known: dict[tuple[str, ...], dict[str, str]] = {}  # rows of JSON may differ in their keys
-    roles = []
-    for row in rows:
-        if (layout := tuple(row.cells)) not in known:
-            known[layout] = {"question": "question", "answer": "answer"} | columns.of(row)
-        roles.append(known[layout])
-    pairs = list(zip(rows, roles, strict=True))
+    pairs = [(row, {"question": "question", "answer": "answer"} | columns.of(row)) for row in rows]
     listed = [_listed_choices(row, role, task.answer_separator) for row, role in pairs]
     if any(listed) and not all(listed):
         rows[listed.index([])].refuse("no choices, though other rows have them")
