@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--picks", type=at_least(10), metavar="N", help=picks)
     add("--seed", type=at_least(0), default=0, help="for replies new to --output (default: 0)")
     add("--marks", type=Path, metavar="FILE", help="a copy of items.csv with your marks in it")
+    add("--show-flags", action="store_true", help="of unmarked picks too, which may sway a marker")
     add("--threshold", type=share, help="flag at this score (default: the checker's, or a better)")
     alarms = "of sound replies, that a threshold from the marks may flag (default: 10%%)"
     add("--max-false-alarms", type=share, default=0.1, metavar="SHARE", help=alarms)

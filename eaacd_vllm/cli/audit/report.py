@@ -46,17 +46,21 @@ class Report:
         surveyed.ledger.read()
         self.sheets.read()  # it may have been saved while the command ran
         audit = self.audit = self._audit()
-        picks = set(surveyed.queue[:MOST_LISTED])
-        listed = [at for n, at in enumerate(surveyed.worst_first) if n < MOST_LISTED or at in picks]
+        # A person who sees a flag tends to agree with it, and the rate rests on the marks.
+        blind = set() if self.args.show_flags else surveyed.unmarked
+        picks = dict.fromkeys(surveyed.queue[:MOST_LISTED])
+        ranked = (at for at in surveyed.worst_first if at not in blind)
+        listed = [at for n, at in enumerate(ranked) if n < MOST_LISTED or at in picks]
         page = pages.render(
             "audit/report.html",
             audit=audit,
             surveyed=surveyed,
-            listed=listed,
+            listed=listed + [at for at in picks if at in blind],
+            blind=blind,
             views=views,
             page_version=PAGE_VERSION,
         )
-        self.sheets.write(surveyed, audit.threshold)
+        self.sheets.write(surveyed, audit.threshold, blind)
         files.write(folder / "results.json", audit.model_dump_json(indent=1))
         files.write(folder / "report.html", page)
         return page

@@ -119,6 +119,10 @@ class Surveyed:
     def marked(self) -> int:
         return int(np.isfinite(self.made_up).sum())
 
+    @property
+    def unmarked(self) -> set[int]:
+        return {at for at in self.queue if not self.ledger.mark_of(self.keys[at])}
+
     def verdict(self) -> str:
         claim = "make a claim that their sources do not support"
         replies, left = f"{len(self.keys):,} replies", len(self.queue) - self.marked

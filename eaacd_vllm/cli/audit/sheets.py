@@ -2,13 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from eaacd_vllm.cli.audit import views
+from eaacd_vllm.cli.audit.judging import Judged
 from eaacd_vllm.cli.audit.ledger import BandEntry, Ledger, Mark, PicksEntry, members
 from eaacd_vllm.cli.audit.logs import Logged
 from eaacd_vllm.cli.audit.results import Surveyed
@@ -56,7 +57,8 @@ class Sheets:
             except UserError as error:
                 self.warn(f"{error} The marks in that file are not read.")
 
-    def write(self, surveyed: Surveyed, threshold: float) -> None:
+    def write(self, surveyed: Surveyed, threshold: float, blind: Collection[int]) -> None:
+        """The `blind` replies are shown without anything that the checker said of them."""
         folder = self.ledger.path.parent
 
         def is_stored(rows: list[Record]) -> bool:
@@ -64,28 +66,22 @@ class Sheets:
             self._take(folder / sheet.NAME, rows)
             return not _is_old(rows)
 
-        rows = (self._row(surveyed, at, threshold) for at in surveyed.queue + surveyed.unpicked)
+        order = surveyed.queue + surveyed.unpicked
+        rows = (self._row(surveyed, at, threshold, at in blind) for at in order)
         sheet.write_rows(HEADERS, rows, folder, self.warn, is_stored)
 
-    def _row(self, surveyed: Surveyed, at: int, threshold: float) -> list[object]:
+    def _row(self, surveyed: Surveyed, at: int, threshold: float, is_blind: bool) -> list[object]:
         judged, weight = surveyed.judged[at], float(surveyed.weights[at])
         logged, given = judged.logged, views.given(judged.request)
-        split = [(text, entry) for text, entry in views.parts(judged, threshold) if entry]
-        flagged = [text for text, entry in split if entry["flagged"]]
-        cited = [text for _, entry in split if not entry["flagged"] for text in entry["quotes"]]
         sources, chat = ("\n\n".join(map(": ".join, each)) for each in (given.sources, given.chat))
         context = f"{_CUT if len(sources) > 30_000 else ''}{sources or 'No source.'}\n\n{chat}"
-        texts = given.question, logged.reply, context.strip()
         history = self.ledger.history.get(logged.key, [])
         return [
-            *(
-                sheet.as_text(logged.id),
-                "yes" if weight else "",
-                history[-1].mark if history else "",
-            ),
-            *map(sheet.as_text, (*texts, "\n".join(flagged), "\n".join(dict.fromkeys(cited)))),
-            None if judged.fault else views.withheld(judged, threshold)[0],
-            None if judged.fault else round(judged.score, 4),
+            sheet.as_text(logged.id),
+            "yes" if weight else "",
+            history[-1].mark if history else "",
+            *map(sheet.as_text, (given.question, logged.reply, context.strip())),
+            *([None] * 4 if is_blind or judged.fault else _checker_cells(judged, threshold)),
             round(weight, 2) or None,
             *map(sheet.as_text, (judged.fault, logged.where)),
             # The letter keeps a spreadsheet from taking it for a number. The count tells a mark
@@ -165,6 +161,15 @@ class Sheets:
                     PicksEntry(picked=names, wanted=count),
                     BandEntry(band=band, density=len(names) / len(band) * len(rows) / count),
                 )
+
+
+def _checker_cells(judged: Judged, threshold: float) -> list[object]:
+    """Under "flagged sentences", "citations", "withhold would" and "score"."""
+    split = [(text, entry) for text, entry in views.parts(judged, threshold) if entry]
+    flagged = [text for text, entry in split if entry["flagged"]]
+    cited = [text for _, entry in split if not entry["flagged"] for text in entry["quotes"]]
+    texts = (sheet.as_text("\n".join(each)) for each in (flagged, dict.fromkeys(cited)))
+    return [*texts, views.withheld(judged, threshold)[0], round(judged.score, 4)]
 
 
 def _is_old(rows: list[Record]) -> bool:

@@ -15,12 +15,33 @@ from tests.support.browser import dump_dom, measured
 
 
 def test_it_shows_what_it_read_and_what_to_do_next(audit, out):
-    printed = audit([chat(f"{SHIPS} {INVENTED}")]).out
+    printed = audit([chat(f"{SHIPS} {INVENTED}")], "--show-flags").out
     assert re.search(rf"source +system message: {SHIPS}\n +question +When\?\n +reply +We", printed)
     assert "Mark 1 of the 1 replies to learn" in printed and "Serve it" not in printed
     assert re.search(r"<pre>eaacd audit \S+log.jsonl --output \S+ .*--mark</pre>", out.page)
     (row,) = out.rows
     assert (row["flagged sentences"], row["citations"]) == (INVENTED, SHIPS)
+
+
+def test_a_picks_flags_and_rank_stay_hidden_until_it_is_marked(audit, out):
+    def judged():
+        cells = ("flagged sentences", "citations", "withhold would", "score")
+        return [row["question"] for row in out.rows if any(row[name] for name in cells)]
+
+    def on_the_page():
+        return re.findall(r"(?s)<article class=.picked.*?</article>", out.page)
+
+    audit(log := chats(40), "--picks", 10)
+    picks = [*out.weights]
+    assert len(judged()) == 30 and not set(picks) & set(judged())
+    assert not any(re.search("<mark>|<sup>|score", each) for each in on_the_page())
+    assert [re.search(r"When does .*\?", each)[0] for each in on_the_page()] == picks
+    assert out.page.count(f"<mark>{INVENTED}") == sum("77" in x["reply"] for x in out.rows[10:])
+
+    out.save([out.rows[0] | {"your mark": "supported"}])
+    audit(log)
+    assert set(picks) & set(judged()) == {picks[0]}
+    assert [picks[0] in each for each in on_the_page() if "score" in each] == [True]
 
 
 def test_from_flags_to_a_rate_a_gate_and_a_configuration(audit, refused, out, tiny_checker):
@@ -85,7 +106,7 @@ def test_it_says_what_each_mode_would_have_done(audit, out):
     """The flag on the third reply is on a sound sentence, so withhold leaves its invention."""
     replies = [SHIPS, INVENTED, "We ship in 7 days. It is free.", "It is free."]
     log = [chat(reply, source=f"{SHIPS} We ship in 7 days.") for reply in replies]
-    audit(log)
+    audit(log, "--show-flags")
     done = {row["reply"]: row["withhold would"] for row in out.rows}
     assert [done[reply] for reply in replies] == ["deliver", "decline", "shorten", "deliver"]
     out.mark(is_made_up=lambda row: row["reply"] != SHIPS)
@@ -99,12 +120,13 @@ def test_withhold_declines_where_only_a_greeting_would_be_left(audit, out, tiny_
     fitted = json.loads(Path(tiny_checker).read_text())
     fitted["head"]["makes_claim"] = fitted["head"]["unsupported"]
     (checker := tmp_path / "checker.json").write_text(json.dumps(fitted))
-    audit([chat(f"Hello! {INVENTED}")], "--checker", checker)
+    audit([chat(f"Hello! {INVENTED}")], "--checker", checker, "--show-flags")
     assert out.rows[0]["withhold would"] == "decline"
 
 
 def test_prose_in_a_fence_is_judged_and_code_is_not(audit, out):
-    audit([chat(f"```{label}\n{INVENTED}\n```") for label in ("markdown", "python")])
+    log = [chat(f"```{label}\n{INVENTED}\n```") for label in ("markdown", "python")]
+    audit(log, "--show-flags")
     flagged = {row["reply"].split()[0]: row["flagged sentences"] for row in out.rows}
     assert flagged == {"```markdown": INVENTED, "```python": ""}
 
@@ -117,7 +139,8 @@ def test_the_sources_are_shown_however_long_the_chat(audit, out):
 
 def test_logged_text_stays_text_in_the_page_the_sheet_and_the_terminal(audit, out, tmp_path):
     text = "=1+77</mark><img src=x><script>alert()</script>"
-    printed = audit([{"id": text, "question": text, "context": f"\x1b[2J{text}", "reply": text}])
+    row = {"id": text, "question": text, "context": f"\x1b[2J{text}", "reply": text}
+    printed = audit([row], "--show-flags")
     assert "\x1b" not in printed.out
     document = dump_dom(out.path / "report.html")
     assert not document.xpath("//script | //img")
@@ -128,7 +151,7 @@ def test_logged_text_stays_text_in_the_page_the_sheet_and_the_terminal(audit, ou
 
 
 def test_the_numbers_of_citations_run_from_one_and_have_a_legend(audit, out):
-    audit([chat(f"{INVENTED} {SHIPS} {INVENTED} We ship.")])
+    audit([chat(f"{INVENTED} {SHIPS} {INVENTED} We ship.")], "--show-flags")
     notes = re.findall(r"<sup>(\d)</sup>", out.page.partition("<article")[2])
     assert notes == ["1", "2", "1", "2"] and 'id="legend"' in out.page
 
@@ -163,7 +186,7 @@ def test_a_log_that_gives_nothing_says_why_before_any_work(refused, out, log, fl
     ],
 )
 def test_the_flag_that_a_refusal_names_helps(audit, out, name, flags):
-    audit(DATA / "logs" / name, *flags)
+    audit(DATA / "logs" / name, *flags, "--show-flags")
     assert "Kettles have a 24 month warranty." in out.rows[0]["citations"]
 
 

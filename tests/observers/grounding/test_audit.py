@@ -15,7 +15,8 @@ REPLIES = [SOUND, INVENTED, ANSWER, f"Steps:\n\n1. {SOUND}\n2. It is 777.", '{"d
 @pytest.fixture
 def audit(capsys, tmp_path):
     def command(name, *arguments):
-        run(capsys, "audit", *arguments, "--output", tmp_path / name, "--threshold", 0.5)
+        flags = "--output", tmp_path / name, "--threshold", 0.5, "--show-flags"
+        run(capsys, "audit", *arguments, *flags)
         return Folder(tmp_path / name)
 
     return command
