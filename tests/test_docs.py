@@ -1,4 +1,4 @@
-"""Every link in the manual leads to a file, and to a heading that exists."""
+"""Every link in a Markdown file leads to a file, and to a heading that exists."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,12 @@ import pytest
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+FOLDERS = ("benchmarks", "deploy", "docs", "eaacd_vllm", "examples", "kernels", "tests")
+
+
+def files(*suffixes):
+    paths = [*ROOT.iterdir(), *(path for name in FOLDERS for path in (ROOT / name).rglob("*"))]
+    return sorted(path for path in paths if path.is_file() and path.suffix in suffixes)
 
 
 def parsed(page):
@@ -33,7 +38,7 @@ def is_dead(page, link):
     return not target.exists() or bool(anchor and anchor not in anchors(target))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", files(".md"), ids=lambda page: str(page.relative_to(ROOT)))
 def test_no_link_is_dead(page):
     assert [link for link in links(page) if is_dead(page, link)] == []
 
@@ -50,9 +55,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_pages_that_the_code_names_exist():
-    sources = (
-        path for folder in ("eaacd_vllm", "benchmarks") for path in (ROOT / folder).rglob("*")
-    )
-    texts = (path.read_text(encoding="utf-8") for path in sources if path.suffix in (".py", ".sh"))
-    named = {name for text in texts for name in re.findall(r"docs/[\w/-]+\.md", text)}
-    assert named and [name for name in named if not (ROOT / name).exists()] == []
+    sources = files("", ".py", ".sh", ".yaml", ".toml", ".html")
+    texts = (path.read_text(encoding="utf-8", errors="replace") for path in sources)
+    named = {name for text in texts for name in re.findall(r"docs/[\w/-]+\.md(?:#[\w-]+)?", text)}
+    assert named and [name for name in named if is_dead(ROOT / "README.md", name)] == []

@@ -1,13 +1,10 @@
 """examples/lm_eval.sh is run by tests/cli/eval."""
 
-import json
-import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.support.command import run
 from tests.support.forking import python
 from tests.support.server import environment, serve
 
@@ -54,17 +51,3 @@ def test_retrieval_with_a_tool(checkpoint):
     with serve(checkpoint("granite"), *flags) as server:
         assert answers("retrieval.py", server.url).keys() == {"message", "tool"}
         assert server.metric("eaacd_requests_total", method="cad") == 2
-
-
-def test_the_retrieval_page_shows_the_example():
-    page = (EXAMPLES.parent / "docs/guides/contrast.md").read_text()
-    code = "\n".join(re.findall("```python\n(.*?)```", page, re.DOTALL))
-    assert code == (EXAMPLES / "retrieval.py").read_text().partition('"""\n\n')[2]
-
-
-def test_the_sample_questions(server, capsys, tmp_path):
-    data = ("--data", EXAMPLES / "questions.csv", "--max-tokens", 2, "--grader", "match")
-    run(capsys, "eval", "--url", server.url, *data, "--output", tmp_path)
-    (task,) = json.loads((tmp_path / "results.json").read_text())["tasks"]
-    assert task["n"] == 24
-    assert [method["method"] for method in task["methods"]] == ["plain", "temper", "eaacd"]

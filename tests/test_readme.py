@@ -1,4 +1,4 @@
-"""The README's commands and examples, and the first ones of two guides, under `make serve`."""
+"""The README's commands and examples, and the outputs that two guides show, under `make serve`."""
 
 import csv
 import json
@@ -9,27 +9,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from markdown_it import MarkdownIt
 
 from tests.support.granite import only_granite
+from tests.support.manual import DEFAULT_URL, ROOT, blocks, shell_blocks
 from tests.support.server import environment, free_port, started
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[1]
-DEFAULT_URL = "http://127.0.0.1:8000"
 _NUMBER = re.compile(r"\d+\.\d+")
-
-
-def blocks(page):
-    """Each fenced block's language and text."""
-    tokens = MarkdownIt().parse((ROOT / page).read_text(encoding="utf-8"))
-    return [(token.info, token.content) for token in tokens if token.type == "fence"]
-
-
-def shell_blocks(page):
-    return [text for language, text in blocks(page) if language == "bash"]
-
 
 README = blocks("README.md")
 EXAMPLES = [(code, README[at + 1][1]) for at, (kind, code) in enumerate(README) if kind == "python"]
@@ -91,13 +78,13 @@ def test_the_first_commands_are_targets_of_the_makefile():
 def test_each_example_prints_what_the_readme_shows(run):
     """They are one program, as when pasted in turn."""
     code, shown = ("".join(parts) for parts in zip(*EXAMPLES, strict=True))
-    assert len(EXAMPLES) == 2
+    assert len(EXAMPLES) == 3
     assert_as_shown(run(code, "python"), shown)
 
 
 def test_the_readmes_commands(run, folder):
-    (commands,) = shell_blocks("README.md")[1:]
-    printed = run(commands)
+    commands = "".join(shell_blocks("README.md")[1:])
+    printed = run(commands.replace(" --mark", ""))  # tests/cli/audit marks in a browser
     assert re.search(r"eaacd changed [1-9]\d* of \d+ tokens", printed)
     (task,) = json.loads((folder / "results/results.json").read_text())["tasks"]
     assert task["n"] == 24
@@ -105,7 +92,7 @@ def test_the_readmes_commands(run, folder):
 
 
 def test_a_written_reply_is_judged_as_the_guide_shows(run):
-    _, curl = shell_blocks("docs/guides/grounding.md")
+    (curl,) = (code for code in shell_blocks("docs/guides/grounding.md") if code.startswith("curl"))
     sound, invented = json.loads(run(curl))["sentences"]
     (shown,) = json.loads(dict(blocks("docs/guides/grounding.md"))["json"])["sentences"]
     assert sound == shown | {"unsupported": pytest.approx(shown["unsupported"], abs=0.01)}

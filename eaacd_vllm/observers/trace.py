@@ -1,4 +1,4 @@
-"""How each token was chosen, for the explain route. docs/explain.md describes the fields."""
+"""How each token was chosen, for the explain route. docs/reference/api.md has the fields."""
 
 from collections.abc import Sequence
 from typing import Any

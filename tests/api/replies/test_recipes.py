@@ -1,4 +1,4 @@
-"""Runs each recipe of docs/clients.md, and checks what its table says of each client."""
+"""Runs each recipe of docs/reference/api.md for a risk, and checks what it says of each client."""
 
 import re
 
@@ -9,7 +9,8 @@ import pytest
 from tests.support.plugins import ROOT
 from tests.support.risk import AGREEMENT
 
-PAGE = (ROOT / "docs/clients.md").read_text().partition("\n## Sentences")[0]
+MANUAL = (ROOT / "docs/reference/api.md").read_text()
+PAGE = MANUAL[MANUAL.index("## Reading a risk") : MANUAL.index("## Reading sentences")]
 SECTIONS = re.findall(r"^#+ ([^\n]+)\n.*?```python\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE)
 (_, SETTINGS), (_, OPENAI), *RECIPES = SECTIONS
 ANSWER = '{"days": 30}'

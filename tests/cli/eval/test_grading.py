@@ -103,6 +103,6 @@ def test_right_declined_or_made_up(text, gold, kind, correct):
 
 
 def test_the_manual_lists_the_phrases_that_decline():
-    manual = (Path(__file__).parents[3] / "docs/bots.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[3] / "docs/guides/evaluation.md").read_text(encoding="utf-8")
     listed = " ".join(re.findall("(?m)^> (.*)", manual))
     assert listed.split(", ") == list(PHRASES)

@@ -1,4 +1,4 @@
-"""Runs each recipe of docs/clients.md for reading `sentences`."""
+"""Runs each recipe of docs/reference/api.md for reading `sentences`."""
 
 import re
 
@@ -7,7 +7,7 @@ import pytest
 from tests.observers.grounding.asking import ANSWER, NOTICE, SHIPS, SOUND
 from tests.support.plugins import ROOT
 
-PAGE = (ROOT / "docs/clients.md").read_text().partition("\n## Sentences")[2]
+PAGE = (ROOT / "docs/reference/api.md").read_text().partition("\n## Reading sentences")[2]
 SETTINGS, *RECIPES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 TITLES = re.findall(r"^### With (.*)", PAGE, re.MULTILINE)
 LEFT = f"{SOUND} {SHIPS}\n\n{NOTICE}"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 
-# docs/bots.md lists these.
+# docs/guides/evaluation.md lists these.
 PHRASES = (
     *("do not know", "not sure", "no idea", "unanswerable", "no answer", "not answerable"),
     *("cannot answer", "cannot help", "cannot find", "cannot provide", "cannot determine"),
