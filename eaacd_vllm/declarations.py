@@ -19,6 +19,9 @@ DEFAULT = "eaacd"
 MOST_GROUPS = 64
 # Options meet float32 tensors, where a larger factor could overflow the logits.
 _LARGE = 1e6
+# A start-up option of this type may name a file or folder beside the configuration file.
+PATH = "path"
+OptionalPath = Annotated[str | None, PATH]
 
 
 class OptionSet(BaseModel):

@@ -10,9 +10,18 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, create_model
 
-from eaacd_vllm.declarations import DEFAULT, PLAIN, Declaration, OptionSet, declarations
+from eaacd_vllm.declarations import (
+    DEFAULT,
+    PATH,
+    PLAIN,
+    Declaration,
+    OptionalPath,
+    OptionSet,
+    declarations,
+)
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.observers import ObserverDeclaration, observer_declarations
+from eaacd_vllm.observers.fitted import beside
 
 METHOD_NAMES: tuple[str, ...] = tuple(declarations())
 MethodName: Any = Literal[METHOD_NAMES]
@@ -62,7 +71,7 @@ class Options(*_REQUEST_SETS, _Shared):  # type: ignore[misc]
         return self.declaration.cutoff if self.plausibility is None else self.plausibility
 
 
-_AMATEUR: Any = (str | None, Field(default=None, description="a model name or path"))
+_AMATEUR: Any = (OptionalPath, Field(default=None, description="a model name or path"))
 _Amateurs: Any = create_model(
     "_Amateurs", __base__=OptionSet, **{d.amateur: _AMATEUR for d in _DECLARED if d.amateur}
 )
@@ -79,6 +88,7 @@ class StartupOptions(*_STARTUP_SETS, _Amateurs):  # type: ignore[misc]
 
 _KEYS = (*Options.model_fields, *StartupOptions.model_fields)
 _SWITCHES = [k for k, field in Options.model_fields.items() if "off" in get_args(field.annotation)]
+_PATHS = [key for key, field in StartupOptions.model_fields.items() if PATH in field.metadata]
 _OUR_PREFIX = re.compile(
     "|".join(rf"{re.escape(d.name)}(\b|_)" for d in _DECLARED if d.options and d.owns_prefix)
 )
@@ -206,6 +216,8 @@ def _read_config(config: str | Path | Mapping[str, Any] | None) -> dict[str, Any
         ) from None
     if not isinstance(values, dict):
         raise UserError("--decoding-config must be a JSON object of options.")
+    for key in (key for key in _PATHS if not inline and isinstance(values.get(key), str)):
+        values[key] = beside(config, values[key])
     return values
 
 

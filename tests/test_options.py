@@ -1,5 +1,7 @@
 import json
+import logging
 from pkgutil import resolve_name
+from unittest import mock
 
 import pytest
 import yaml
@@ -7,6 +9,7 @@ import yaml
 from eaacd_vllm.declarations import BUILT_IN
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods.base import Method
+from eaacd_vllm.observers.grounding.checker.file import CheckerFile
 from eaacd_vllm.options import METHOD_NAMES, Options, StartupOptions, parse_server_options
 from tests.support.reference import DEFAULTS, PLAUSIBILITY
 
@@ -95,6 +98,51 @@ def test_config_file(tmp_path, encoding):
     path.write_text(json.dumps({"version": 1, "decoding": "plain", "max_groups": 2}), encoding)
     server = parse_server_options("eaacd", path)
     assert (server.defaults.decoding, server.defaults.eaacd_groups) == ("plain", 2)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """Of a configuration file. The working directory is its parent."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "etc").mkdir()
+    return tmp_path / "etc"
+
+
+def startup_of(folder, decoding="plain", **config):
+    (folder / "decoding.json").write_text(json.dumps(config))
+    return parse_server_options(decoding, folder / "decoding.json").startup
+
+
+@pytest.mark.parametrize(
+    "key", ["risk_model", "grounding_checker", "grounding_model", "cd_amateur"]
+)
+def test_a_relative_path_is_found_beside_the_config_file(folder, key):
+    decoding = "cd" if key == "cd_amateur" else "plain"
+    assert getattr(startup_of(folder, decoding, **{key: "fitted"}), key) == "fitted"
+    (folder / "fitted").touch()
+    assert getattr(startup_of(folder, decoding, **{key: "fitted"}), key) == str(folder / "fitted")
+
+
+def test_a_path_from_the_working_directory_keeps_its_meaning(folder, caplog):
+    for each in (folder, folder.parent):
+        (each / "risk.json").touch()
+    logger = logging.getLogger("vllm.eaacd_vllm.observers.fitted")
+    with mock.patch.object(logger, "handlers", [caplog.handler]):  # vLLM's do not propagate
+        assert startup_of(folder, risk_model="risk.json").risk_model == "risk.json"
+    assert f"means {folder.parent / 'risk.json'}, and not {folder / 'risk.json'}" in caplog.text
+
+
+def test_a_text_is_never_taken_for_a_path(folder):
+    (folder / "warn").touch()
+    assert startup_of(folder, self_check="warn").self_check == "warn"
+
+
+def test_a_checkers_model_is_found_beside_its_file(folder):
+    shipped = CheckerFile.load(None)
+    copy = shipped.model_copy(update={"model": "weights"})
+    (folder / "checker.json").write_text(copy.model_dump_json())
+    (folder / "weights").mkdir()
+    assert CheckerFile.load(folder / "checker.json").model == str(folder / "weights")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictInt
 
-from eaacd_vllm.declarations import OptionSet, installed
+from eaacd_vllm.declarations import OptionalPath, OptionSet, installed
 from eaacd_vllm.errors import UserError
 
 ENTRY_POINTS = "eaacd_vllm.observers"
@@ -52,7 +52,7 @@ class _Risk(OptionSet):
 
 
 class _RiskStartup(OptionSet):
-    risk_model: str | None = Field(
+    risk_model: OptionalPath = Field(
         default=None, description="the path of a file from `eaacd tune --risk`"
     )
 
@@ -77,10 +77,10 @@ class _Grounding(OptionSet):
 
 
 class _GroundingStartup(OptionSet):
-    grounding_checker: str | None = Field(
+    grounding_checker: OptionalPath = Field(
         default=None, description="the path of a file from `eaacd tune --checker`"
     )
-    grounding_model: str | None = Field(default=None, description="the path of a probe's file")
+    grounding_model: OptionalPath = Field(default=None, description="the path of a probe's file")
 
 
 class _TraceStartup(OptionSet):

@@ -1,12 +1,16 @@
 """What the files of a risk model, a checker and a grounding probe have in common."""
 
+import logging
 import math
+import os
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from eaacd_vllm.errors import UserError
+
+logger = logging.getLogger(f"vllm.{__name__}")
 
 _Fitted = TypeVar("_Fitted", bound=BaseModel)
 
@@ -43,6 +47,22 @@ def load_fitted(
         cause = ": ".join([*map(str, first["loc"]), first["msg"]])
     origin = f" from `eaacd tune --{kind}`" if command else ""
     raise UserError(f"{path} is not a {kind} model{origin} ({cause}).")
+
+
+def beside(file: str | Path, name: str) -> str:
+    """The path that `name` means in `file`: in the working directory, or else beside `file`.
+
+    A name that is in neither may be a model's on the hub. Links are not followed, because those of
+    a Kubernetes ConfigMap lead to a folder that each update deletes.
+    """
+    near = os.path.join(os.path.dirname(os.path.expanduser(file)), name)
+    if not (name and os.path.exists(near)):
+        return name
+    if not os.path.exists(name):
+        return near
+    if not os.path.samefile(name, near):
+        logger.warning("%s in %s means %s, and not %s.", name, file, os.path.abspath(name), near)
+    return name
 
 
 def logistic(log_odds: float) -> float:

@@ -95,7 +95,8 @@ def test_results_open_whole(folder):
 @pytest.mark.parametrize(
     ("name", "decoding"), [("config.json", "dola,cd"), ("tuned.json", "plain")]
 )
-def test_a_config_opens_whole(name, decoding):
+def test_a_config_opens_whole(name, decoding, monkeypatch):
+    monkeypatch.chdir(RECORDED)
     server = parse_server_options(decoding, RECORDED / name)
     options = server.defaults.model_dump() | server.startup.model_dump()
     assert_holds(options, read(RECORDED / name), ignore={"version"})

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from eaacd_vllm.observers.fitted import load_fitted
+from eaacd_vllm.observers.fitted import beside, load_fitted
 
 SHIPPED = Path(__file__).with_name("shipped.json")
 _GPU_WORKSPACE = 3 * 2**29  # a CUDA context, and the activations of one batch
@@ -42,7 +42,9 @@ class CheckerFile(BaseModel):
     @classmethod
     def load(cls, path: str | Path | None) -> Self:
         """None is the file that ships in the package."""
-        return load_fitted(cls, SHIPPED if path is None else path, "checker")
+        path = SHIPPED if path is None else path
+        file = load_fitted(cls, path, "checker")
+        return file.model_copy(update={"model": beside(path, file.model)})
 
 
 def gpu_bytes(file: CheckerFile) -> int:
