@@ -57,9 +57,30 @@ def assert_the_command_runs(server, vllm, folder):
     assert "eaacd changed" in (folder / "explain.html").read_text(encoding="utf-8")
 
 
+def assert_the_checker_judges(server, vllm, folder):
+    """On the server, and in an audit with none. Both load the head that ships in the package."""
+    chats = [
+        [
+            {"role": "system", "content": "Shoes can be returned within 30 days."},
+            {"role": "user", "content": "How long do I have?"},
+            {"role": "assistant", "content": f"Shoes can be returned within {days} days."},
+        ]
+        for days in (30, 90)
+    ]
+    replies = (server.post("/v1/decoding/ground", messages=chat).json() for chat in chats)
+    assert [reply["sentences"][0]["reason"] for reply in replies] == [None, "contradicted"]
+
+    (folder / "log.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    command = [vllm.with_name("eaacd"), "audit", "log.jsonl", "--output", "audit"]
+    subprocess.run(command, cwd=folder, check=True)
+    results = json.loads((folder / "audit/results.json").read_text())
+    assert (results["judged"], results["modes"]["decline"]["decline"]["replies"]) == (2, 1)
+    assert "90 days" in (folder / "audit/report.html").read_text(encoding="utf-8")
+
+
 @pytest.fixture(scope="module")
 def from_wheel(checkpoint, tmp_path_factory):
-    """Also the server that is configured by files, and has an API key and a risk model."""
+    """Also the server that is configured by files, and has an API key, a risk and the checker."""
     folder, model = tmp_path_factory.mktemp("wheel"), str(checkpoint("granite"))
     subprocess.run(
         [UV, "build", "-q", "--wheel", "-p", sys.executable, "-o", folder, ROOT], check=True
@@ -74,6 +95,7 @@ def from_wheel(checkpoint, tmp_path_factory):
         "max-num-batched-tokens: 16\n"
         "max-num-seqs: 4\n"
         f"decoding-config:\n  max_groups: 9\n  risk_model: {folder / 'risk.json'}\n"
+        "  grounding: off\n"
     )
     with serve(model, "--config", folder / "serve.yaml", vllm=vllm, api_key="key") as server:
         yield server
@@ -87,6 +109,10 @@ def test_wheel_matches_the_reference(from_wheel, checkpoint, options):
 
 def test_the_wheel_has_the_command(from_wheel, tmp_path):
     assert_the_command_runs(from_wheel, Path(from_wheel.process.args[0]), tmp_path)
+
+
+def test_the_wheel_judges_and_audits(from_wheel, tmp_path):
+    assert_the_checker_judges(from_wheel, Path(from_wheel.process.args[0]), tmp_path)
 
 
 def test_only_listed_methods_are_offered(from_wheel):
@@ -115,7 +141,7 @@ def test_only_routes_that_never_run_the_model_are_open_without_the_api_key(from_
     open_ = {path for path, status in statuses.items() if status != 401}
     assert {"/invocations", "/v1/decoding", "/v1/decoding/explain"} <= statuses.keys() - open_
     reading = {"/health", "/ping", "/ready", "/readyz", "/metrics", "/load", "/version"}
-    assert "/health" in open_ <= reading | {"/tokenize", "/detokenize"}
+    assert "/health" in open_ <= reading
     assert from_wheel.http.post("/invocations", json=body).json()["choices"]
 
 
@@ -139,7 +165,7 @@ def test_git_url_serves_with_two_api_processes(checkpoint, tmp_path):
     vllm = install(f"git+{repository.as_uri()}", tmp_path / "env")
 
     model, config = checkpoint("qwen3"), tmp_path / "decoding.json"
-    config.write_text('{"version": 1, "eaacd_shadow": "reencode"}')
+    config.write_text('{"version": 1, "eaacd_shadow": "reencode", "grounding": "off"}')
     flags = ("--decoding", "eaacd", "--decoding-config", config, "--api-server-count", 2)
     with serve(model, *flags, vllm=vllm) as server:
         prompt = random_prompt(41)
@@ -149,3 +175,4 @@ def test_git_url_serves_with_two_api_processes(checkpoint, tmp_path):
         assert_matches_reference(server, Reference(model), prompt, {"eaacd_shadow": "query"})
         assert server.metric("eaacd_tokens_total", method="eaacd") == 5
         assert_the_command_runs(server, vllm, tmp_path)
+        assert_the_checker_judges(server, vllm, tmp_path)

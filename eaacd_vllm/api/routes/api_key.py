@@ -1,7 +1,8 @@
 """Makes the API key guard every route but a few that only read.
 
 vLLM guards a list of prefixes. That leaves open `/invocations`, `/generative_scoring` and
-`/health_generate`, which run the model, and routes such as `/sleep`, which control the engine.
+`/health_generate`, which run the model, routes such as `/sleep`, which control the engine, and the
+tokenizer's routes, which give away the chat template and any system prompt in it.
 """
 
 from collections.abc import Awaitable
@@ -17,7 +18,7 @@ from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddlew
 # What probes, scrapers and routers call without a key. A route that vLLM adds later is guarded.
 OPEN = frozenset(
     {"health", "ping", "ready", "readyz", "metrics", "load", "version"}
-    | {"tokenize", "detokenize", "tokenizer_info", "docs", "redoc", "openapi.json", "static"}
+    | {"docs", "redoc", "openapi.json", "static"}
 )
 
 
