@@ -10,8 +10,8 @@ ENV HOME=/home/vllm VLLM_NO_USAGE_STATS=1
 WORKDIR /home/vllm
 
 EXPOSE 8000
-# The first start downloads the weights and compiles the model.
-HEALTHCHECK --start-period=30m --interval=15s --timeout=5s \
+# The first start downloads the model and the checker, and compiles the model.
+HEALTHCHECK --start-period=60m --interval=15s --timeout=5s \
     CMD ["curl", "--fail", "--silent", "--noproxy", "*", "http://127.0.0.1:8000/health"]
 
 ENTRYPOINT ["vllm", "serve"]

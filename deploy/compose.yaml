@@ -8,13 +8,20 @@ services:
     command:
       - ${MODEL:-ibm-granite/granite-3.1-1b-a400m-instruct}
       - --decoding=${DECODING:-eaacd}
-      - --decoding-config=${DECODING_CONFIG:-{}}
+      - --tensor-parallel-size=${GPUS:-1}
       - --shutdown-timeout=45
     environment:
+      EAACD_DECODING_CONFIG: ${DECODING_CONFIG:-/etc/eaacd-vllm/decoding.json}
       VLLM_API_KEY: ${VLLM_API_KEY:?choose the key that clients must send}
       HF_TOKEN: # passed on if set, for gated models
     ports: ["127.0.0.1:8000:8000"]
-    volumes: ["cache:/home/vllm/.cache"] # weights and compiled kernels
+    volumes:
+      - cache:/home/vllm/.cache # the model's weights, the checker's, and compiled kernels
+      - type: bind # decoding.json, and the fitted files beside it
+        source: ${DECODING_FOLDER:-./config}
+        target: /etc/eaacd-vllm
+        read_only: true
+        bind: { create_host_path: false }
     shm_size: 2gb # vLLM's processes talk through shared memory
     stop_grace_period: 60s
     restart: unless-stopped
@@ -22,7 +29,7 @@ services:
       resources:
         reservations:
           devices:
-            - { driver: nvidia, count: 1, capabilities: [gpu] }
+            - { driver: nvidia, count: "${GPUS:-1}", capabilities: [gpu] }
 
   prometheus:
     image: prom/prometheus:v3.5.0

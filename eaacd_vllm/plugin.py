@@ -7,6 +7,7 @@ configured. The flags travel in `additional_config`, which vLLM passes to all it
 import argparse
 import contextlib
 import functools
+import os
 from typing import Any
 
 from eaacd_vllm.errors import UserError
@@ -15,6 +16,8 @@ from eaacd_vllm.upstream import releases
 from eaacd_vllm.upstream.patching import patch
 
 _ARGUMENTS = ("decoding", "decoding_config")
+# Lets a container name its mounted file, whatever arguments an overlay gives it.
+_CONFIG_VARIABLE = "EAACD_DECODING_CONFIG"
 
 
 @functools.cache
@@ -42,7 +45,8 @@ def add_decoding_flags(add_cli_args: Any, parser: Any) -> argparse.ArgumentParse
     group.add_argument(
         "--decoding-config",
         metavar="JSON",
-        help="Default options, as a JSON object or the path of a file that holds one.",
+        help="Default options, as a JSON object or the path of a file that holds one. "
+        f"Without this flag, ${_CONFIG_VARIABLE} is read.",
     )
     parse_known_args = parser.parse_known_args
 
@@ -98,9 +102,17 @@ def hook_scheduler(get_class: Any, self: Any) -> Any:
     return get_class(self)
 
 
-def _configure(args: Any, create_config: Any, serving: bool) -> Any:
+def decoding_flags(args: Any) -> tuple[Any, Any]:
+    """`--decoding` and `--decoding-config`, of these `EngineArgs` or parsed arguments."""
     extra = args.additional_config if isinstance(args.additional_config, dict) else {}
     decoding, config = (extra.get(key) for key in _ARGUMENTS)
+    if decoding is not None and config is None:
+        config = os.environ.get(_CONFIG_VARIABLE) or None
+    return decoding, config
+
+
+def _configure(args: Any, create_config: Any, serving: bool) -> Any:
+    decoding, config = decoding_flags(args)
     if decoding is None and config is not None:
         raise UserError("--decoding-config needs --decoding, for example --decoding eaacd.")
     if decoding is None:

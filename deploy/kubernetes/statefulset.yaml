@@ -45,15 +45,18 @@ spec:
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: { name: eaacd, key: hf-token, optional: true }
+            - { name: EAACD_DECODING_CONFIG, value: /etc/eaacd-vllm/decoding.json }
           ports:
             - { name: http, containerPort: 8000 }
-          resources:
-            requests: { cpu: "4", memory: 16Gi, nvidia.com/gpu: "1" }
-            limits: { memory: 32Gi, nvidia.com/gpu: "1" }
-          startupProbe: # 30 minutes: the first start downloads the weights and compiles the model
+          resources: # of each, one core and 4Gi are for the checker's process
+            requests: { cpu: "5", memory: 20Gi, nvidia.com/gpu: "1" }
+            limits: { memory: 36Gi, nvidia.com/gpu: "1" }
+          # /health answers once the checker has loaded. If the checker dies later, the server
+          # starts another and goes on serving, so no probe fails for that.
+          startupProbe: # an hour: the first start downloads both models and compiles the served one
             httpGet: { path: /health, port: http }
             periodSeconds: 10
-            failureThreshold: 180
+            failureThreshold: 360
           readinessProbe:
             httpGet: { path: /health, port: http }
             periodSeconds: 5
@@ -70,11 +73,14 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
           volumeMounts:
-            - { name: cache, mountPath: /home/vllm/.cache }
+            - { name: cache, mountPath: /home/vllm/.cache } # also for the checker's weights
             - { name: shm, mountPath: /dev/shm }
+            - { name: eaacd-decoding, mountPath: /etc/eaacd-vllm, readOnly: true }
       volumes:
         - name: shm # vLLM's processes talk through shared memory
           emptyDir: { medium: Memory, sizeLimit: 2Gi }
+        - name: eaacd-decoding # from ../config
+          configMap: { name: eaacd-decoding }
   volumeClaimTemplates:
     - metadata:
         name: cache

@@ -2,31 +2,21 @@
 
 import json
 import re
-import sys
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import yaml
 
-from eaacd_vllm.options import parse_server_options
+from eaacd_vllm.cli.common.journal import digest
+from eaacd_vllm.observers.grounding.checker.file import SHIPPED
+from eaacd_vllm.observers.risk.model import RiskModel
+from tests.deploy.containers import SECRETS, copy_deploy
 from tests.support.tools import ROOT, run
 
 pytestmark = pytest.mark.slow
 
 COMPOSE = ("docker-compose", "--file", "deploy/compose.yaml", "config", "--format", "json")
-SECRETS = {"VLLM_API_KEY": "key", "GRAFANA_PASSWORD": "password"}
-# `vllm serve`'s own parser, in another process because loading plugins patches vLLM.
-PARSE = """
-import json, sys
-from vllm.entrypoints.common.cli_args import make_arg_parser
-from vllm.plugins import load_general_plugins
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-load_general_plugins()
-parsed = map(make_arg_parser(FlexibleArgumentParser()).parse_args, json.loads(sys.argv[1]))
-print(json.dumps([(flags.decoding, flags.decoding_config, flags.port) for flags in parsed]))
-"""
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +31,13 @@ def manifests():
 
 @pytest.fixture(scope="module")
 def objects(manifests):
-    return {item["kind"]: item["spec"] for item in yaml.safe_load_all(manifests)}
+    return {item["kind"]: item.get("spec") for item in yaml.safe_load_all(manifests)}
 
 
 def test_compose_mounts_exist_and_ports_stay_local(services):
     for service in services.values():
         assert [port["host_ip"] for port in service["ports"]] == ["127.0.0.1"]
-        assert all(Path(v["source"]).is_file() for v in service["volumes"] if v["type"] == "bind")
+        assert all(Path(v["source"]).exists() for v in service["volumes"] if v["type"] == "bind")
 
 
 @pytest.mark.parametrize("secret", SECRETS)
@@ -78,7 +68,7 @@ def test_the_monitoring_files_point_at_the_services(services):
 def test_manifests_meet_the_kubernetes_schema(manifests, objects, tmp_path):
     (tmp_path / "all.yaml").write_text(manifests)
     report = run("kubernetes-validate", "--strict", tmp_path / "all.yaml")
-    assert report.count(" passed ") == len(objects) == 3
+    assert report.count(" passed ") == len(objects) == 4
 
 
 def test_every_selector_finds_the_pods(objects):
@@ -98,23 +88,22 @@ def test_images_are_tagged_with_this_release(services, objects):
         assert image.endswith(f"eaacd-vllm:{version('eaacd-vllm')}")
 
 
-def test_vllm_accepts_every_command_line(services, objects):
-    (container,) = objects["StatefulSet"]["template"]["spec"]["containers"]
-    (default,) = re.findall(r"^CMD (.+)", (ROOT / "Dockerfile").read_text(), re.M)
-    tuned = run(*COMPOSE, env=SECRETS | {"DECODING_CONFIG": '{"eaacd_beta": 2}'})
-    commands = [json.loads(default), container["args"], services["server"]["command"]]
-    commands.append(json.loads(tuned)["services"]["server"]["command"])
-    parsed = json.loads(run(sys.executable, "-c", PARSE, json.dumps(commands)).splitlines()[-1])
-    for (decoding, config, port), beta in zip(parsed, (3, 3, 3, 2), strict=True):
-        defaults = parse_server_options(decoding, config).defaults
-        assert (defaults.decoding, defaults.eaacd_beta) == ("eaacd", beta)
-        assert port == container["ports"][0]["containerPort"]
+def test_the_alerts_fire_when_they_should():
+    run("promtool", "test", "rules", "deploy/alerts.test.yaml")
+    tested = (ROOT / "deploy/alerts.test.yaml").read_text()
+    alerts = re.findall(r"- alert: (\w+)", (ROOT / "deploy/alerts.yaml").read_text())
+    assert set(alerts) == set(re.findall(r"alertname: (\w+)", tested))
 
 
-def test_probes_and_the_health_check_pass_on_a_real_server(objects, server):
-    (container,) = objects["StatefulSet"]["template"]["spec"]["containers"]
-    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        assert server.http.get(container[probe]["httpGet"]["path"]).status_code == 200
-
-    (check,) = re.findall(r"^ +CMD (.+)", (ROOT / "Dockerfile").read_text(), re.M)
-    run(*json.loads(check.replace("http://127.0.0.1:8000", server.url)))
+def test_the_largest_fitted_files_fit_in_the_config_map(tmp_path):
+    """A probe for DeepSeek-V3, fitted on 20,000 questions that each have a passage, and a checker.
+    They are too large for the annotation in which a client-side `kubectl apply` copies them."""
+    risk = RiskModel.load(ROOT / "tests/data/version2/risk.json").model_dump(mode="json")
+    risk["probe"] = {"layer": 30, "weights": [-0.00123456] * 7168}
+    risk["fitted_on"] = [digest(str(number)) for number in range(40_000)]
+    files = {"risk.json": json.dumps(risk, indent=2), "checker.json": SHIPPED.read_text()}
+    copy_deploy(tmp_path, files)
+    built = yaml.safe_load_all(run("kustomize", "build", tmp_path / "deploy/kubernetes"))
+    (data,) = (item["data"] for item in built if item["kind"] == "ConfigMap")
+    assert files.items() <= data.items()
+    assert 2**18 < sum(len(text.encode()) for text in data.values()) < 2**20

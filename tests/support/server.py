@@ -70,7 +70,8 @@ class Server:
 def environment(extra=None):
     # Without a folder of its own, gpt-oss's chat format would download its vocabulary.
     offline = {"VLLM_NO_USAGE_STATS": "1", "TIKTOKEN_ENCODINGS_BASE": tempfile.gettempdir()}
-    return INHERITED | offline | (extra or {})
+    merged = INHERITED | offline | (extra or {})
+    return {key: value for key, value in merged.items() if value is not None}
 
 
 def free_port():
