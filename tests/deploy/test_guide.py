@@ -15,24 +15,21 @@ import httpx
 import psutil
 import pytest
 import yaml
-from markdown_it import MarkdownIt
 
 from tests.deploy.containers import DOCKERFILE, copy_deploy, from_compose, from_kubernetes
 from tests.deploy.prometheus import PANELS
 from tests.support.checker import checker_file
 from tests.support.compare import assert_matches_reference, random_prompt
+from tests.support.manual import DEFAULT_URL, shell_blocks
 from tests.support.reference import Reference
 from tests.support.server import environment, serve
 from tests.support.tools import ROOT, run, tool
 
 pytestmark = pytest.mark.slow
 
-GUIDE = MarkdownIt().parse((ROOT / "docs/guides/deployment.md").read_text(encoding="utf-8"))
-INSTALL, CONFIGURE, RESTART, ASK, DOCKER, COMPOSE, KUBERNETES = (
-    token.content for token in GUIDE if token.info == "bash"
-)
+BLOCKS = shell_blocks("docs/guides/deployment.md")
+INSTALL, CONFIGURE, RESTART, ASK, DOCKER, COMPOSE, KUBERNETES = BLOCKS
 LARGE_MODEL = shlex.split(RESTART)[2]
-URL = "http://127.0.0.1:8000"
 KEY = "key"
 STAND_INS = """
 docker() { docker-compose $2 $3 config --format json; }
@@ -63,7 +60,7 @@ def assert_serves_as_the_guide_says(server, folder):
     assert default["token_ids"] != [step.logprobs.argmax() for step in steps]
 
     before = server.metric("eaacd_tokens_total", method="eaacd")
-    (choice,) = json.loads(shell(ASK.replace(URL, server.url), folder))["choices"]
+    (choice,) = json.loads(shell(ASK.replace(DEFAULT_URL, server.url), folder))["choices"]
     assert 0 <= choice["message"]["sentences"][0]["unsupported"] <= 1
     assert server.metric("eaacd_tokens_total", method="eaacd") > before
 
@@ -167,7 +164,7 @@ def test_a_dead_checker_is_counted_and_fails_no_probe(deployed):
         url = deployed.url + container[probe]["httpGet"]["path"]
         assert httpx.get(url, trust_env=False).status_code == 200
     (check,) = re.findall(r"^ +CMD (.+)", DOCKERFILE, re.M)
-    run(*json.loads(check.replace(URL, deployed.url)))
+    run(*json.loads(check.replace(DEFAULT_URL, deployed.url)))
 
 
 @pytest.mark.parametrize("commands", [DOCKER, COMPOSE, KUBERNETES], ids=["run", "up", "apply"])
