@@ -59,3 +59,12 @@ def test_pages_that_the_code_names_exist():
     texts = (path.read_text(encoding="utf-8", errors="replace") for path in sources)
     named = {name for text in texts for name in re.findall(r"docs/[\w/-]+\.md(?:#[\w-]+)?", text)}
     assert named and [name for name in named if is_dead(ROOT / "README.md", name)] == []
+
+
+def test_modules_that_the_manual_names_exist():
+    """A page may give only the end of a path."""
+    modules = [path.as_posix() for path in files(".py")]
+    text = "".join(page.read_text(encoding="utf-8") for page in files(".md"))
+    named = set(re.findall(r"`([\w/]+\.py)`", text)) - {"_cpu_ops.py"}  # that one is vLLM's
+    missing = [name for name in named if not any(each.endswith(f"/{name}") for each in modules)]
+    assert named and missing == []
