@@ -71,6 +71,9 @@ class Options(*_REQUEST_SETS, _Shared):  # type: ignore[misc]
         return self.declaration.cutoff if self.plausibility is None else self.plausibility
 
 
+# What stock vLLM does, whatever a server's defaults.
+STOCK = {"decoding": PLAIN} | {d.name: "off" for d in _OBSERVERS if d.options}
+
 _AMATEUR: Any = (OptionalPath, Field(default=None, description="a model name or path"))
 _Amateurs: Any = create_model(
     "_Amateurs", __base__=OptionSet, **{d.amateur: _AMATEUR for d in _DECLARED if d.amateur}

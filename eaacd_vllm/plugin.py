@@ -116,7 +116,7 @@ def _configure(args: Any, create_config: Any, serving: bool) -> Any:
     if decoding is None and config is not None:
         raise UserError("--decoding-config needs --decoding, for example --decoding eaacd.")
     if decoding is None:
-        # The patches only refuse requests for our methods here, which is no reason not to start.
+        # The patches only refuse requests for our options here, which is no reason not to start.
         with contextlib.suppress(UserError):
             _patch_front_end(serving, decodes=False)
         return create_config()

@@ -103,6 +103,10 @@ def test_without_the_flag_our_methods_are_refused_and_nothing_else_changes(llama
         xargs = {"decoding": method}
         response = stock.post("/v1/completions", prompt="a", stream=stream, vllm_xargs=xargs)
         assert response.status_code == status
+    for key, mode in (("grounding", "withhold"), ("grounding", "report"), ("risk", "decline")):
+        for value, status in ((mode, 400), ("off", 200), ("theirs", 200)):
+            body = {"prompt": "a", "max_tokens": 1, "stream": stream, "vllm_xargs": {key: value}}
+            assert stock.post("/v1/completions", **body).status_code == status
     assert stock.post("/v1/completions", prompt="a", decoding="eaacd").status_code == 400
     scoring = {"query": "a", "items": ["b"], "label_token_ids": [1, 2]}
     for xargs, status in (({"decoding": "dola"}, 400), ({"eaacd_beta": 2}, 200)):

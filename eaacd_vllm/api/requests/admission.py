@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 from weakref import WeakKeyDictionary
 
 from vllm.config import VllmConfig
@@ -21,7 +21,7 @@ from eaacd_vllm.methods import offered_methods
 from eaacd_vllm.models import checkpoint_name, model_shape, needs, setups
 from eaacd_vllm.models.observers import offered_observers
 from eaacd_vllm.observers.base import Asked, Observer
-from eaacd_vllm.options import MARKS, METHOD_NAMES, Options, ServerOptions
+from eaacd_vllm.options import MARKS, STOCK, Options, ServerOptions
 
 Xargs = Mapping[str, Any] | None
 
@@ -36,13 +36,14 @@ def as_http_error() -> Iterator[None]:
         raise RetryableRequestError(str(error)) from None
 
 
-def refuse_our_methods(xargs: Xargs) -> None:
-    """Without `--decoding`, a plain answer would pass for the method's."""
-    method = (xargs or {}).get("decoding")
-    if method != PLAIN and method in METHOD_NAMES:
-        raise UserError(
-            f"decoding must be plain on this server; {method} needs --decoding at start-up."
-        )
+def require_stock(xargs: Xargs) -> None:
+    """Without `--decoding`, a plain and unjudged answer would pass for what was asked."""
+    for key, stock in STOCK.items():
+        value = (xargs or {}).get(key)
+        if value != stock and value in get_args(Options.model_fields[key].annotation):
+            raise UserError(
+                f"{key} must be {stock} on this server; {value} needs --decoding at start-up."
+            )
 
 
 def scores_prompt(params: SamplingParams) -> bool:
@@ -105,8 +106,7 @@ class Admission:
         """The same for a message that is already written, which only `observer` reads. `prompt`
         comes before it, and is empty if the chat was not rendered."""
         self.server.for_request(xargs)
-        others = dict.fromkeys({*self.server.switches} - {observer.name}, "off")
-        plain = {**xargs, **others, "decoding": PLAIN, "plausibility": 0}
+        plain = {**xargs, **STOCK, observer.name: xargs[observer.name], "plausibility": 0}
         asked = self._asked(request, plain, SamplingParams(), prompt, adapter)
         asked = replace(asked, is_written=True, read_back=len(range(*request.read_back or (0, 0))))
         observer.check(asked)

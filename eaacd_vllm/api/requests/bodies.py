@@ -8,7 +8,7 @@ from fastapi import Depends, FastAPI, Request
 from fastapi.dependencies.utils import get_parameterless_sub_dependant
 from fastapi.routing import APIRoute
 
-from eaacd_vllm.api.requests.admission import as_http_error, refuse_our_methods
+from eaacd_vllm.api.requests.admission import as_http_error, require_stock
 from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.options import our_keys, parse_options
@@ -25,7 +25,7 @@ _OTHERS = ("/invocations", *_WITHOUT_XARGS)
 
 
 def check_bodies(app: FastAPI, decodes: bool) -> None:
-    """`decodes` is false without `--decoding`, when only the names of our methods are ours."""
+    """`decodes` is false without `--decoding`, when only the names of our methods and modes are ours."""
 
     async def check(request: Request) -> None:
         try:
@@ -55,7 +55,7 @@ def _check(body: dict[str, Any], path: str, decodes: bool) -> None:
     instead = _WITHOUT_XARGS.get(path)
     dropped = body | xargs if instead else body
     if not decodes:
-        return refuse_our_methods(dropped)
+        return require_stock(dropped)
     if path == _SCORING and dropped.get("decoding") == PLAIN:
         dropped = {key: value for key, value in dropped.items() if key != "decoding"}
     refuse_dropped_options(dropped, path, instead)

@@ -3,7 +3,7 @@ read on its way out."""
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from inspect import isasyncgen
 from typing import Any
@@ -16,12 +16,12 @@ from vllm.sampling_params import BeamSearchParams, RequestOutputKind, SamplingPa
 from eaacd_vllm.api.replies.collecting import Collector, NotingSteps, collect_offline
 from eaacd_vllm.api.replies.counting import count_steps
 from eaacd_vllm.api.requests import cached_context
-from eaacd_vllm.api.requests.admission import Admission, as_http_error, refuse_our_methods
+from eaacd_vllm.api.requests.admission import Admission, as_http_error, require_stock
 from eaacd_vllm.api.requests.state import ApiRequest
-from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.messages import server_options
 from eaacd_vllm.observers import metrics
+from eaacd_vllm.options import STOCK
 from eaacd_vllm.upstream.patching import check, patch
 
 BEAM_XARGS = "eaacd_xargs"  # an attribute of `BeamSearchParams`, which has none for them
@@ -55,11 +55,6 @@ def admission_of(engine: Any) -> Admission | None:
 def new_admission(config: VllmConfig) -> Admission | None:
     server = server_options(config.additional_config)
     return None if server is None else Admission(server, config)
-
-
-def stock_options(switches: Sequence[str]) -> dict[str, str]:
-    """Those of stock vLLM, whatever the server's defaults."""
-    return {"decoding": PLAIN} | dict.fromkeys(switches, "off")
 
 
 def set_up_engine(init: Any, self: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
@@ -131,7 +126,7 @@ def admit_request(
     request, tokens = added or ApiRequest(), engine_request.prompt_token_ids or ()
     with as_http_error():
         if (admission := _admissions.get(self)) is None:
-            refuse_our_methods(xargs)
+            require_stock(xargs)
             return engine_request
         if request.admitted is None:
             adapter, has_media = engine_request.lora_request, bool(engine_request.mm_features)
@@ -176,5 +171,5 @@ def keep_beam_search_plain(
     if (admission := new_admission(config)) is not None:
         with as_http_error():
             admission.check_beam_search(getattr(self, BEAM_XARGS, None))
-        step.extra_args = stock_options(admission.server.switches)
+        step.extra_args = dict(STOCK)
     configure(self, step, config)

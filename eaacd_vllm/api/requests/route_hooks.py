@@ -6,13 +6,13 @@ from typing import Any
 from vllm.sampling_params import BeamSearchParams, SamplingParams
 
 from eaacd_vllm.api.replies import formats
-from eaacd_vllm.api.requests.admission import as_http_error, refuse_our_methods
+from eaacd_vllm.api.requests.admission import as_http_error, require_stock
 from eaacd_vllm.api.requests.bodies import check_bodies, refuse_dropped_options
-from eaacd_vllm.api.requests.engine_hooks import BEAM_XARGS, admission_of, stock_options
+from eaacd_vllm.api.requests.engine_hooks import BEAM_XARGS, admission_of
 from eaacd_vllm.api.requests.state import ApiRequest
 from eaacd_vllm.api.routes.attach import attach_routes
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.observers import observer_declarations
+from eaacd_vllm.options import STOCK
 from eaacd_vllm.upstream import serving
 from eaacd_vllm.upstream.parsers import RouteParser
 from eaacd_vllm.upstream.patching import patch
@@ -37,7 +37,7 @@ def _admit_early(route: Any, prompt: Any, params: Any, adapter: Any, sender: Any
     xargs = getattr(params, BEAM_XARGS, None) or getattr(params, "extra_args", None) or {}
     with as_http_error():
         if admission is None:
-            refuse_our_methods(xargs)
+            require_stock(xargs)
         elif isinstance(params, BeamSearchParams):
             admission.check_beam_search(xargs)
         elif isinstance(params, SamplingParams) and request.admitted is None:
@@ -74,8 +74,7 @@ def admit_response_before_streaming(generate: Any, self: Any, **kwargs: Any) -> 
 
 def score_labels_plainly(make: Any, extra_args: Any = None, **fields: Any) -> SamplingParams:
     """These routes have no options, and a label outside a method's cut-off would have no score."""
-    switches = [name for name, declared in observer_declarations().items() if declared.options]
-    return make(extra_args=(extra_args or {}) | stock_options(switches), **fields)
+    return make(extra_args=(extra_args or {}) | STOCK, **fields)
 
 
 def keep_beam_search_options(convert: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
