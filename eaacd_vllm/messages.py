@@ -32,17 +32,6 @@ def observers_files(additional_config: dict[str, Any]) -> dict[str, Any]:
     return additional_config[_SERVER_KEY]["files"]
 
 
-class Passage(BaseModel):
-    """One of a request's passages."""
-
-    index: int  # in the request's list, or among the prompt's tags or spans
-    text: str  # exactly as given, so that an offset into it means the same to the client
-    tokens: Span  # where it first stands in the prompt
-    id: str | None = None  # these three are a tag's attributes
-    title: str | None = None
-    url: str | None = None
-
-
 class Admitted(BaseModel):
     """What the workers get of a request. It has passed validation, so they never refuse one."""
 

@@ -28,8 +28,7 @@ def register() -> None:
         register_models()
         with contextlib.suppress(UserError):  # `count_steps` raises it, if the server decodes
             patch(hook_scheduler)
-    for wrapper in (add_decoding_flags, accept_decoding_keywords, configure_decoding):
-        patch(wrapper)
+    patch(add_decoding_flags, accept_decoding_keywords, configure_decoding)
 
 
 def add_decoding_flags(add_cli_args: Any, parser: Any) -> argparse.ArgumentParser:
@@ -130,13 +129,12 @@ def _configure(args: Any, create_config: Any, serving: bool) -> Any:
 def _patch_front_end(serving: bool, decodes: bool) -> None:
     releases.check_release()
 
-    from eaacd_vllm.api.requests import engine_hooks, rendering, temperature
+    from eaacd_vllm.api.requests import engine_hooks, temperature
 
     engine_hooks.patch_engine(decodes)
-    if decodes:
-        rendering.patch_rendering(serving)
-        temperature.patch_temperatures(serving)
     if serving:
         from eaacd_vllm.api.requests import route_hooks
 
         route_hooks.patch_routes(decodes)
+    elif decodes:
+        patch(temperature.default_temperature_of_llm)

@@ -9,7 +9,7 @@ replies of one bot being alike.
 """
 
 import argparse
-from concurrent.futures import wait
+import asyncio
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks.detection.support_answers import FRESH, labelled
 from benchmarks.harness import print_table, save
 from eaacd_vllm.cli.common.stats import proportion
-from eaacd_vllm.observers.base import Asked, Ending
+from eaacd_vllm.observers.base import Asked, read_written
 from eaacd_vllm.observers.grounding.checker import CheckerFile, CheckerProcess
 from eaacd_vllm.observers.grounding.reader import Judging
 from eaacd_vllm.observers.grounding.verdicts import Verdicts
@@ -34,11 +34,7 @@ def delivered(chat: dict[str, Any], checker: CheckerProcess, threshold: float) -
     for mode in MODES:
         options = asked.options.model_copy(update={"grounding": mode})
         reader = Judging(replace(asked, options=options), verdicts, threshold, None)
-        reader.add_text(range(0), chat["answer"])
-        reader.end_text()
-        while future := reader.advance():
-            wait([future])
-        is_declined = reader.finish(Ending(lambda: False)) is not None
+        is_declined = asyncio.run(read_written(reader, [(range(0), chat["answer"])])) is not None
         dropped = {at for span in reader.dropped for at in range(*span)}
         places[mode] = set() if is_declined else {*range(len(chat["answer"]))} - dropped
     verdicts.close()

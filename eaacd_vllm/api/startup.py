@@ -8,7 +8,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from eaacd_vllm.api.requests.engine_hooks import new_admission
+from eaacd_vllm.api.requests.admission import Admission
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.messages import with_server_options
 from eaacd_vllm.models import setups
@@ -40,8 +40,7 @@ def configure(args: Any, server: ServerOptions, create: Callable[[], VllmConfig]
         raise UserError(f"--decoding does not support {problem}.")
 
     _check_shared_weights(config, server)
-    admission = new_admission(config)  # checks the defaults and the fitted files
-    assert admission is not None
+    admission = Admission(server, config)  # checks the defaults and the fitted files
     _set_memory_aside(config, sum(each.gpu_bytes() for each in admission.observers.values()))
     for key in (method.amateur for method in server.declarations if method.amateur):
         check_amateur(config.model_config, key, getattr(server.startup, key))

@@ -4,6 +4,7 @@ In the worker, `watch` and `numbers` turn each logits row into a few numbers. In
 a `Reader` folds one answer's numbers into the fields of its reply.
 """
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from eaacd_vllm.messages import Passage, Span
+from eaacd_vllm.messages import Span
 from eaacd_vllm.options import Options, ServerOptions
 
 Numbers = Tensor | Sequence[Tensor]  # [R, W], or several side by side, each on the device or host
@@ -44,13 +45,12 @@ class Asked:
     explained: bool = False  # it came by the explain route
     messages: Sequence[Mapping[str, Any]] = ()  # of a chat, as Chat Completions has them
     documents: Sequence[Mapping[str, str]] = ()
-    marked: Sequence[Span] = ()  # its passages' tokens, wherever they occur
-    passages: Sequence[Passage] = ()  # for an observer that `reads_passages`
+    marked: Sequence[Span] = ()  # its passages' tokens, if an observer `reads_passages`
+    passages: Sequence[Mapping[str, str]] = ()  # those of tags and token spans, as documents
     structured: bool = False  # a grammar shapes its content
     parses_reasoning: bool = False  # its route takes reasoning out of the content
     is_written: bool = False  # its answer is given, and not generated
-    read_back: int = 0  # the tokens of that answer, if the model reads it
-    prompt_text: Callable[..., str] = str  # of the prompt, or of the tokens that it is given
+    text_of: Callable[[Sequence[int]], str] = str  # spells tokens, such as the prompt's
     adapter: str | None = None  # the name of its LoRA adapter
 
     @property
@@ -219,6 +219,20 @@ class Observer:
 
     def forget(self, asked: Asked) -> None:
         """The request has ended, or its client has gone."""
+
+
+async def read_written(reader: Reader, pieces: Sequence[tuple[range, str]]) -> str | None:
+    """Takes a reader through an answer that is already written, and returns what `finish` does."""
+
+    def show() -> None:
+        for tokens, text in pieces:
+            reader.add_text(tokens, text)
+        reader.end_text()
+
+    await asyncio.to_thread(show)  # the text may be long
+    while future := reader.advance():
+        await asyncio.wait([asyncio.wrap_future(future)])
+    return reader.finish(Ending(lambda: False))
 
 
 def normed_residual(rows: Residuals, layer: int) -> Tensor:

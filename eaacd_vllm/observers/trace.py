@@ -102,7 +102,6 @@ class _Tracing(Reader):
         fields: dict[str, Any] = {"trace": self._entries, "prompt_tokens": list(asked.prompt)}
         if asked.marked:
             fields["passage_tokens"] = [edge for span in asked.marked for edge in span]
-            fields["passages"] = [passage.model_dump() for passage in asked.passages]
         if layers := self._observer.layers:
             means = np.nan_to_num(self._state_sums / max(1, len(self._entries)))
             fields["hidden_means"] = dict(zip(layers, means.tolist(), strict=True))

@@ -32,6 +32,7 @@ _CHAT = f"{_OPENAI}.chat_completion.serving:OpenAIServingChat"
 _CHAT_BATCH = f"{_OPENAI}.chat_completion.batch_serving:OpenAIServingChatBatch"
 _RESPONSES = f"{_OPENAI}.responses.serving:OpenAIServingResponses"
 _MESSAGES = "vllm.entrypoints.anthropic.serving:AnthropicServingMessages"
+_BUILD_ROUTES = "vllm.entrypoints.generate.api_router:init_generate_state"
 _BODIES = (
     f"{_OPENAI}.completion.protocol:CompletionRequest",
     f"{_OPENAI}.chat_completion.protocol:ChatCompletionRequest",
@@ -113,6 +114,7 @@ PATCHES = {
     "attach_our_routes": _at(
         "vllm.entrypoints.launchers.app:attach_endpoint_plugins", takes="app supported_tasks"
     ),
+    "report_self_check": _at(_BUILD_ROUTES, takes="engine_client ..."),
     # api/replies/formats/
     "write_completion": _at(
         f"{_COMPLETIONS}.request_output_to_completion_response", takes="final_res_batch ..."
@@ -144,9 +146,7 @@ PATCHES = {
         f"{_RESPONSES}.responses_stream_generator", takes=_RESPONSE_PARAMETERS
     ),
     # upstream/serving.py and parsers.py. All but the first are only called.
-    "check_routes": _at(
-        "vllm.entrypoints.generate.api_router:init_generate_state", takes="engine_client state ..."
-    ),
+    "check_routes": _at(_BUILD_ROUTES, takes="engine_client state ..."),
     "read_prompt": _at(f"{_CHAT}._extract_prompt_components", takes="prompt"),
     "find_adapter": _at(f"{_CHAT}._maybe_get_adapters", takes="request ..."),
     "check_model": _at(f"{_CHAT}._check_model", takes="request"),
@@ -169,14 +169,10 @@ PATCHES = {
     ),
     "count_reasoning": _at(f"{_PARSER}.count_reasoning_tokens", takes="token_ids"),
     # api/requests/temperature.py
-    "note_routes_admission": _at(f"{_ONLINE}.__init__", takes="..."),
     "default_temperature_of_body": _at(
         *(f"{body}.to_sampling_params" for body in _BODIES),
         f"{_OPENAI}.responses.protocol:ResponsesRequest.to_sampling_params",
         takes="...",  # the limit on tokens, whose name differs between them, then the defaults
-    ),
-    "default_temperature_of_params": _at(
-        f"{_ONLINE}.add_request", f"{_OFFLINE}.add_request", takes="request_id prompt params ..."
     ),
     "default_temperature_of_llm": _at(
         "vllm.entrypoints.llm:LLM.get_default_sampling_params", takes=""

@@ -20,16 +20,16 @@ Wrapper = Callable[..., Any]  # takes the original function, then the arguments 
 _APPLIED = "eaacd_patches"  # on a patched function: the names of the patches around it
 
 
-def patch(wrapper: Wrapper, on: Any = None) -> None:
-    """Wrap the targets of the patch that has `wrapper`'s name. A second call changes nothing.
+def patch(*wrappers: Wrapper, on: Any = None) -> None:
+    """Wrap the targets of the patch that has each wrapper's name. A second call changes nothing.
 
     `on` is the object that plays a target's role. For a target that is a method of a vLLM class,
     it is the one instance to patch.
     """
-    name = wrapper.__name__
-    for target in PATCHES[name].targets:
-        owner = _checked_owner(name, target, on)
-        _wrap(owner if on is None else on, _attribute(target), wrapper)
+    for wrapper in wrappers:
+        for target in PATCHES[wrapper.__name__].targets:
+            owner = _checked_owner(wrapper.__name__, target, on)
+            _wrap(owner if on is None else on, _attribute(target), wrapper)
 
 
 @contextmanager

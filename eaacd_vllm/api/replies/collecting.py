@@ -26,13 +26,9 @@ class NotingSteps:
     """A choice's `LogprobsProcessor`, which sees each step up to a stop string, and none after."""
 
     def __init__(self, stock: Any, request: ApiRequest, index: int) -> None:
-        assert request.admitted is not None
-        self._stock, self._steps, self._is_read_back = (
-            stock,
-            request.steps[index],
-            request.read_back,
-        )
-        options = request.admitted.options
+        assert request.asked is not None
+        self._stock, self._steps = stock, request.steps[index]
+        self._is_read_back, options = bool(request.read_back), request.asked.options
         self._senders = [each.name for each in request.observers if each.has_numbers(options)]
 
     def __getattr__(self, name: str) -> Any:

@@ -4,24 +4,27 @@ vLLM's own keep-alives are off by default, and cover only two of its routes.
 """
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, State
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-DEFAULT_SECONDS = 10
+from eaacd_vllm.api.requests.admission import admission_of
+
+_DEFAULT_SECONDS = 10
 _COMMENT = {"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True}
 
 
 class KeepAlive:
-    """ASGI middleware. It does nothing unless `may_hold()`."""
+    """ASGI middleware. It does nothing on a server where no observer could hold a stream."""
 
-    def __init__(self, app: ASGIApp, seconds: float, may_hold: Callable[[], bool]) -> None:
-        self.app, self.seconds, self.may_hold = app, seconds, may_hold
+    def __init__(self, app: ASGIApp, state: State) -> None:
+        self.app, self.state = app, state
+        self.seconds = state.args.sse_keep_alive_interval or _DEFAULT_SECONDS
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not self.may_hold():
+        admission = scope["type"] == "http" and admission_of(self.state.engine_client)
+        if not (admission and admission.server.switches):
             return await self.app(scope, receive, send)
         ticking: asyncio.Task[None] | None = None
         is_quiet = True

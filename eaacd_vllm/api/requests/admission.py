@@ -12,11 +12,10 @@ from vllm.exceptions import RetryableRequestError, VLLMValidationError
 from vllm.sampling_params import SamplingParams
 
 from eaacd_vllm.api.requests import passages
-from eaacd_vllm.api.requests.spelling import TokenBytes
+from eaacd_vllm.api.requests.spelling import Spelling
 from eaacd_vllm.api.requests.state import ApiRequest
 from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import Unavailable, UserError
-from eaacd_vllm.messages import Admitted
 from eaacd_vllm.methods import offered_methods
 from eaacd_vllm.models import checkpoint_name, model_shape, needs, setups
 from eaacd_vllm.models.observers import offered_observers
@@ -24,6 +23,13 @@ from eaacd_vllm.observers.base import Asked, Observer
 from eaacd_vllm.options import MARKS, STOCK, Options, ServerOptions
 
 Xargs = Mapping[str, Any] | None
+
+admissions: "WeakKeyDictionary[Any, Admission]" = WeakKeyDictionary()  # by vLLM's `InputProcessor`
+
+
+def admission_of(engine: Any) -> "Admission | None":
+    """None without `--decoding`."""
+    return admissions.get(engine.input_processor)
 
 
 @contextmanager
@@ -48,6 +54,17 @@ def require_stock(xargs: Xargs) -> None:
 
 def scores_prompt(params: SamplingParams) -> bool:
     return params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
+
+
+def check_beam_search(server: ServerOptions, xargs: Xargs) -> None:
+    options = server.for_request(xargs)
+    if options.decoding != PLAIN or options.cutoff:
+        raise UserError(
+            f"use_beam_search needs decoding=plain and no plausibility, not {options.decoding}."
+        )
+    for name in server.switches:
+        if (mode := getattr(options, name)) != "off":
+            raise UserError(f"use_beam_search needs {name}=off, not {mode}.")
 
 
 class Admission:
@@ -93,7 +110,8 @@ class Admission:
             )
         if shadow == "reencode":
             self._check_reencode(options, params, len(prompt), sender)
-        self._fill(request, asked, self._wanting(options, asked.explained))
+        request.asked, request.observers = asked, self._wanting(options, asked.explained)
+        request.tokenizer = self.tokenizer
 
     def admit_written(
         self,
@@ -108,19 +126,9 @@ class Admission:
         self.server.for_request(xargs)
         plain = {**xargs, **STOCK, observer.name: xargs[observer.name], "plausibility": 0}
         asked = self._asked(request, plain, SamplingParams(), prompt, adapter)
-        asked = replace(asked, is_written=True, read_back=len(range(*request.read_back or (0, 0))))
+        asked = replace(asked, is_written=True)
         observer.check(asked)
-        self._fill(request, asked, [observer])
-
-    def check_beam_search(self, xargs: Xargs) -> None:
-        options = self.server.for_request(xargs)
-        if options.decoding != PLAIN or options.cutoff:
-            raise UserError(
-                f"use_beam_search needs decoding=plain and no plausibility, not {options.decoding}."
-            )
-        for name in self.server.switches:
-            if (mode := getattr(options, name)) != "off":
-                raise UserError(f"use_beam_search needs {name}=off, not {mode}.")
+        request.asked, request.observers = asked, [observer]
 
     def cache_salt(self, options: Options, salt: str | None) -> str | None:
         weak_model = options.declaration.cache_salt(options)
@@ -137,11 +145,9 @@ class Admission:
         prompt: Sequence[int],
         adapter: Any,
     ) -> Asked:
-        options, documents = (
-            self.server.for_request(xargs),
-            getattr(request.body, "documents", None),
-        )
-        found = self._find_passages(request, options, documents or (), prompt)
+        options = self.server.for_request(xargs)
+        documents = getattr(request.body, "documents", None) or ()
+        found = self._find_passages(request, options, documents, prompt)
         if options.declaration.passage and not found.marked:
             if "decoding" in xargs:
                 tag = options.passage_tag
@@ -154,9 +160,6 @@ class Admission:
                 )
             options = self.server.for_request({**xargs, "decoding": PLAIN})  # it was only a default
 
-        def prompt_text(tokens: Sequence[int] = prompt) -> str:
-            return b"".join(TokenBytes(self.tokenizer).pieces(tokens)).decode(errors="replace")
-
         # Where tools are on offer, vLLM puts their grammar in the same field.
         offers_tools = request.parser is not None and request.parser.offers_tools
         return Asked(
@@ -167,23 +170,13 @@ class Admission:
             only_scores=scores_prompt(params) and params.max_tokens == 1,  # or echo's max_tokens=0
             explained=request.explained,
             messages=request.messages,
-            documents=documents or (),
+            documents=documents,
             marked=found.marked,
             passages=found.passages,
             structured=params.structured_outputs is not None and not offers_tools,
             parses_reasoning=request.parser is not None and request.parser.finds_reasoning,
-            prompt_text=prompt_text,
+            text_of=lambda tokens: Spelling(self.tokenizer, tokens).decoded(),
             adapter=adapter and adapter.lora_name,
-        )
-
-    def _fill(self, request: ApiRequest, asked: Asked, observers: Sequence[Observer]) -> None:
-        traced = asked.options.declaration.traced if asked.explained else {}
-        request.asked, request.observers, request.tokenizer = asked, observers, self.tokenizer
-        request.admitted = Admitted(
-            options=asked.options.model_copy(update=dict.fromkeys(MARKS) | dict(traced)),
-            observers=[observer.name for observer in observers],
-            marked=[*asked.marked],
-            read_back=request.read_back,
         )
 
     def _find_passages(

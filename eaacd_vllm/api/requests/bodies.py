@@ -25,7 +25,7 @@ _OTHERS = ("/invocations", *_WITHOUT_XARGS)
 
 
 def check_bodies(app: FastAPI, decodes: bool) -> None:
-    """`decodes` is false without `--decoding`, when only the names of our methods and modes are ours."""
+    """`decodes` is false without `--decoding`, when only our methods and modes are refused."""
 
     async def check(request: Request) -> None:
         try:

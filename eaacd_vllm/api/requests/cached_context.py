@@ -6,29 +6,21 @@ from vllm.logprobs import create_prompt_logprobs
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
-from eaacd_vllm.api.requests.state import ApiRequest
 from eaacd_vllm.messages import Admitted
-from eaacd_vllm.upstream.patching import check, patch
 
 
-def patch_scoring() -> None:
-    check("leave_cached_context_unscored")
-    patch(expect_cached_context)
-
-
-def limit_cache_hit(request: ApiRequest, params: SamplingParams, prompt_len: int) -> None:
+def limit_cache_hit(admitted: Admitted, params: SamplingParams, prompt_len: int) -> None:
     """The scheduler reads the prefix cache only up to `prompt_logprob_start`, of a request that
     asks for its prompt's scores."""
-    assert request.admitted is not None
-    score_from = request.admitted.options.score_from
+    score_from = admitted.options.score_from
     scores_every_row = params.prompt_logprob_token_ids is None and not params.prompt_logprob_start
-    if request.read_back:
-        params.prompt_logprobs, params.prompt_logprob_start = 0, request.read_back[0]
+    if admitted.read_back:
+        params.prompt_logprobs, params.prompt_logprob_start = 0, admitted.read_back[0]
         params.skip_reading_prefix_cache = False
     elif params.prompt_logprobs is not None and score_from and scores_every_row:
         params.prompt_logprob_start = max(0, min(score_from, prompt_len - 1) - 1)
         params.skip_reading_prefix_cache = False
-        request.admitted.reads_cached_context = True
+        admitted.reads_cached_context = True
 
 
 def expect_cached_context(from_new_request: Any, tokenizer: Any, request: Any) -> Any:

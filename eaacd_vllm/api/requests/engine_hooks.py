@@ -15,9 +15,17 @@ from vllm.sampling_params import BeamSearchParams, RequestOutputKind, SamplingPa
 
 from eaacd_vllm.api.replies.collecting import Collector, NotingSteps, collect_offline
 from eaacd_vllm.api.replies.counting import count_steps
-from eaacd_vllm.api.requests import cached_context
-from eaacd_vllm.api.requests.admission import Admission, as_http_error, require_stock
+from eaacd_vllm.api.requests import cached_context, rendering
+from eaacd_vllm.api.requests.admission import (
+    Admission,
+    admission_of,
+    admissions,
+    as_http_error,
+    check_beam_search,
+    require_stock,
+)
 from eaacd_vllm.api.requests.state import ApiRequest
+from eaacd_vllm.api.requests.temperature import missing_temperature
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.messages import server_options
 from eaacd_vllm.observers import metrics
@@ -31,7 +39,6 @@ _NUMBER = "eaacd_request_number"
 _numbers = itertools.count()
 _being_added: dict[int, ApiRequest] = {}
 
-_admissions: WeakKeyDictionary[Any, Admission] = WeakKeyDictionary()  # by `InputProcessor`
 _running_offline: WeakKeyDictionary[Any, dict[str, ApiRequest]] = WeakKeyDictionary()  # by engine
 
 
@@ -39,45 +46,35 @@ def patch_engine(decodes: bool) -> None:
     """`decodes` is false without `--decoding`."""
     patch(admit_request)
     if decodes:
-        check("read_observers_numbers", "wake_collector")
-        for hook in (set_up_engine, add_request, add_offline_request, read_offline_outputs):
-            patch(hook)
-        patch(note_steps)
-        patch(keep_beam_search_plain)
-        cached_context.patch_scoring()
-
-
-def admission_of(engine: Any) -> Admission | None:
-    """None without `--decoding`."""
-    return _admissions.get(engine.input_processor)
-
-
-def new_admission(config: VllmConfig) -> Admission | None:
-    server = server_options(config.additional_config)
-    return None if server is None else Admission(server, config)
+        check("ask_about_truncation", "read_observers_numbers", "wake_collector")
+        check("leave_cached_context_unscored")
+        patch(rendering.note_cut, rendering.note_cut_async, rendering.note_offline_chat)
+        patch(set_up_engine, add_request, add_offline_request, keep_beam_search_plain)
+        patch(note_steps, read_offline_outputs, cached_context.expect_cached_context)
 
 
 def set_up_engine(init: Any, self: Any, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
     """Observers start first, so that one which cannot does so before the weights load."""
-    if (admission := new_admission(vllm_config)) is None:
+    if (server := server_options(vllm_config.additional_config)) is None:
         return init(self, vllm_config, *args, **kwargs)
+    admission = Admission(server, vllm_config)
     for observer in admission.observers.values():
         observer.start("cuda" if current_platform.is_cuda() else "cpu")
     init(self, vllm_config, *args, **kwargs)
     admission.tokenizer = self.input_processor.tokenizer
-    _admissions[self.input_processor] = admission
-    count_steps(
-        self.output_processor, self.model_config.served_model_name, admission.server.methods
-    )
+    admissions[self.input_processor] = admission
+    count_steps(self.output_processor, self.model_config.served_model_name, server.methods)
 
 
 @contextmanager
 def _adding(engine: Any, prompt: Any, params: Any) -> Iterator[tuple[ApiRequest, Any]]:
     request, number = ApiRequest.taken_from(prompt), next(_numbers)
-    # A prompt that streams in is many requests, which `admit_request` takes one by one.
-    if admission_of(engine) and isinstance(params, SamplingParams) and not isasyncgen(prompt):
+    if (admission := admission_of(engine)) and isinstance(params, SamplingParams):
         params = copy.copy(params)
-        params.extra_args = {**(params.extra_args or {}), _NUMBER: number}
+        if (temperature := missing_temperature(admission, params)) is not None:
+            params.temperature, request.asked = temperature, None  # so it is admitted anew
+        if not isasyncgen(prompt):  # which is many requests, and `admit_request` takes each alone
+            params.extra_args = {**(params.extra_args or {}), _NUMBER: number}
     _being_added[number] = request
     try:
         yield request, params
@@ -125,26 +122,25 @@ def admit_request(
     added = _being_added.get(xargs.pop(_NUMBER, None))
     request, tokens = added or ApiRequest(), engine_request.prompt_token_ids or ()
     with as_http_error():
-        if (admission := _admissions.get(self)) is None:
+        if (admission := admissions.get(self)) is None:
             require_stock(xargs)
             return engine_request
-        if request.admitted is None:
+        if request.asked is None:
             adapter, has_media = engine_request.lora_request, bool(engine_request.mm_features)
             admission.admit(request, xargs, params, tokens, adapter, has_media)
         if request.observers and not added:
             name = request.observers[0].name
             raise UserError(f"{name} needs a whole prompt, given to generate(); set {name}=off.")
 
-    assert request.admitted is not None
-    request.engine_request, options = engine_request, request.admitted.options
-    cached_context.limit_cache_hit(request, params, len(tokens))
-    request.admitted.attach(params)
+    request.engine_request, admitted = engine_request, request.for_workers()
+    cached_context.limit_cache_hit(admitted, params, len(tokens))
+    admitted.attach(params)
     if request.observers:
         in_deltas = request.streams or (request.may_get_deltas and request.reads_text)
         params.output_kind = RequestOutputKind.DELTA if in_deltas else RequestOutputKind.FINAL_ONLY
     if not request.read_back:
+        options, name = admitted.options, self.model_config.served_model_name
         engine_request.cache_salt = admission.cache_salt(options, engine_request.cache_salt)
-        name = self.model_config.served_model_name
         metrics.counter("requests", name, options.decoding).inc()
         if (meant := xargs.get("decoding", admission.server.defaults.decoding)) != options.decoding:
             metrics.counter("requests_without_passage", name, meant).inc()
@@ -168,8 +164,8 @@ def keep_beam_search_plain(
     configure: Any, self: BeamSearchParams, step: SamplingParams, config: VllmConfig
 ) -> None:
     """Beam search sends one request per step, which would get the server's default method."""
-    if (admission := new_admission(config)) is not None:
+    if (server := server_options(config.additional_config)) is not None:
         with as_http_error():
-            admission.check_beam_search(getattr(self, BEAM_XARGS, None))
+            check_beam_search(server, getattr(self, BEAM_XARGS, None))
         step.extra_args = dict(STOCK)
     configure(self, step, config)

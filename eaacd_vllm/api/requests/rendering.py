@@ -4,19 +4,6 @@ from, its messages, and whether it was cut."""
 from typing import Any
 
 from eaacd_vllm.api.requests.state import ApiRequest
-from eaacd_vllm.upstream.patching import check, patch
-
-
-def patch_rendering(serving: bool) -> None:
-    check("ask_about_truncation")
-    patch(note_cut)
-    patch(note_cut_async)
-    patch(note_offline_chat)
-    if serving:
-        patch(note_completion)
-        patch(note_chat)
-        patch(note_chat_batch)
-        patch(note_response)
 
 
 def _noting_cut(prompt: Any, limits: Any, tokenizer: Any) -> Any:

@@ -6,12 +6,19 @@ from typing import Any
 from vllm.sampling_params import BeamSearchParams, SamplingParams
 
 from eaacd_vllm.api.replies import formats
-from eaacd_vllm.api.requests.admission import as_http_error, require_stock
+from eaacd_vllm.api.requests import rendering, temperature
+from eaacd_vllm.api.requests.admission import (
+    admission_of,
+    as_http_error,
+    check_beam_search,
+    require_stock,
+)
 from eaacd_vllm.api.requests.bodies import check_bodies, refuse_dropped_options
-from eaacd_vllm.api.requests.engine_hooks import BEAM_XARGS, admission_of
+from eaacd_vllm.api.requests.engine_hooks import BEAM_XARGS
 from eaacd_vllm.api.requests.state import ApiRequest
 from eaacd_vllm.api.routes.attach import attach_routes
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.observers import metrics
 from eaacd_vllm.options import STOCK
 from eaacd_vllm.upstream import serving
 from eaacd_vllm.upstream.parsers import RouteParser
@@ -20,15 +27,14 @@ from eaacd_vllm.upstream.patching import patch
 
 def patch_routes(decodes: bool) -> None:
     """`decodes` is false without `--decoding`."""
-    patch(admit_before_streaming)
-    patch(admit_response_before_streaming)
-    patch(keep_beam_search_options)
-    patch(attach_our_routes)
+    patch(admit_before_streaming, admit_response_before_streaming)
+    patch(keep_beam_search_options, attach_our_routes)
     if decodes:
         serving.check_names()
-        patch(refuse_stray_options)
-        patch(score_labels_plainly)
-        formats.patch_replies()
+        patch(refuse_stray_options, temperature.default_temperature_of_body, score_labels_plainly)
+        patch(rendering.note_completion, rendering.note_response)
+        patch(rendering.note_chat, rendering.note_chat_batch)
+        patch(report_self_check, *formats.WRITERS)
 
 
 def _admit_early(route: Any, prompt: Any, params: Any, adapter: Any, sender: Any) -> ApiRequest:
@@ -39,8 +45,8 @@ def _admit_early(route: Any, prompt: Any, params: Any, adapter: Any, sender: Any
         if admission is None:
             require_stock(xargs)
         elif isinstance(params, BeamSearchParams):
-            admission.check_beam_search(xargs)
-        elif isinstance(params, SamplingParams) and request.admitted is None:
+            check_beam_search(admission.server, xargs)
+        elif isinstance(params, SamplingParams) and request.asked is None:
             tokens = route._extract_prompt_components(prompt).token_ids or ()
             has_media = isinstance(prompt, dict) and bool(prompt.get("mm_placeholders"))
             request.parser = RouteParser.of(route, request.body)
@@ -93,6 +99,14 @@ def refuse_stray_options(convert: Any, self: Any, *args: Any, **kwargs: Any) -> 
 def attach_our_routes(attach: Any, app: Any, *args: Any, **kwargs: Any) -> None:
     """vLLM's own hook for routes loads only plugins that VLLM_PLUGINS names."""
     if decodes := "decoding" in (app.state.args.additional_config or {}):
-        attach_routes(app, lambda: admission_of(app.state.engine_client))
+        attach_routes(app)
     check_bodies(app, decodes)
     attach(app, *args, **kwargs)
+
+
+async def report_self_check(build: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
+    """The workers have checked themselves by the time that the routes are built."""
+    await build(engine, *args, **kwargs)
+    if admission_of(engine):
+        failed = any(await engine.collective_rpc("self_check_failed"))
+        metrics.self_check_failed().labels(engine.model_config.served_model_name).set(failed)

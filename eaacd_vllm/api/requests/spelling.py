@@ -3,7 +3,9 @@
 import json
 import re
 import reprlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from eaacd_vllm.errors import UserError
+from eaacd_vllm.messages import Span
 from eaacd_vllm.observers.grounding.tags import JSON_ESCAPE
 
 _BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
@@ -18,35 +21,46 @@ _BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 _ESCAPE = re.compile(JSON_ESCAPE.encode())
 
 
-class TokenBytes:
-    """For a byte-level or a SentencePiece vocabulary.
+class Spelling:
+    """Of some tokens of a byte-level or a SentencePiece vocabulary.
 
     A tokenizer's own decoding gives whole characters only, and streaming it takes quadratic time
     over a run of broken ones.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, tokens: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
         sample = tokenizer.convert_ids_to_tokens(tokenizer.encode("a b", add_special_tokens=False))
-        self.byte_level = "Ġ" in str(sample)
+        self._is_byte_level = "Ġ" in str(sample)
+        pieces = self._pieces(tokens)
+        self.text = b"".join(pieces)
+        self.edges = [0, *accumulate(map(len, pieces))]  # token n is text[edges[n] : edges[n + 1]]
 
-    def pieces(self, tokens: Sequence[int]) -> list[bytes]:
-        last = self.tokenizer.max_token_id  # a model may have more ids than its tokenizer
-        known = [token for token in set(tokens) if 0 <= token <= last]
-        names = self.tokenizer.convert_ids_to_tokens(known, skip_special_tokens=False)
-        spelled = dict(zip(known, map(self._bytes, names), strict=True))
-        return [spelled.get(token, b"") for token in tokens]
+    def decoded(self, start: int = 0, end: int | None = None) -> str:
+        return self.text[start:end].decode(errors="replace")
+
+    def tokens_over(self, start: int, end: int) -> Span:
+        """The places of those that overlap text[start:end]."""
+        return bisect_right(self.edges, start) - 1, bisect_left(self.edges, end)
 
     def normalised(self, text: str) -> bytes:
         """`text` as a prompt's tokens would spell it, less the space that SentencePiece adds."""
         if any("\ud800" <= character <= "\udfff" for character in set(text)):
             raise UserError(f"{reprlib.repr(text)} holds half a character (a lone surrogate).")
-        return b"".join(self.pieces(self.tokenizer.encode(text, add_special_tokens=False))).strip()
+        tokens = self._tokenizer.encode(text, add_special_tokens=False)
+        return b"".join(self._pieces(tokens)).strip()
+
+    def _pieces(self, tokens: Sequence[int]) -> list[bytes]:
+        last = self._tokenizer.max_token_id  # a model may have more ids than its tokenizer
+        known = [token for token in set(tokens) if 0 <= token <= last]
+        names = self._tokenizer.convert_ids_to_tokens(known, skip_special_tokens=False)
+        spelled = dict(zip(known, map(self._bytes, names), strict=True))
+        return [spelled.get(token, b"") for token in tokens]
 
     def _bytes(self, name: str | bytes | None) -> bytes:
         if not isinstance(name, str):
             return name or b""
-        if self.byte_level:  # an added token may be stored as plain text
+        if self._is_byte_level:  # an added token may be stored as plain text
             is_bytes = all(symbol in _BYTE_OF for symbol in name)
             return bytes(map(_BYTE_OF.__getitem__, name)) if is_bytes else name.encode()
         if byte := _BYTE_PIECE.fullmatch(name):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from eaacd_vllm.messages import Admitted, Span
 from eaacd_vllm.observers.base import Asked, Observer
+from eaacd_vllm.options import MARKS
 from eaacd_vllm.upstream.parsers import RouteParser
 
 _KEY = "eaacd_request"
@@ -34,8 +35,7 @@ class ApiRequest:
     read_back: Span | None = None  # prompt tokens to observe, in place of generated ones
 
     # Admission.
-    admitted: Admitted | None = None  # what the workers get
-    asked: Asked | None = None  # what the observers get
+    asked: Asked | None = None  # what the observers get; None until it is admitted
     observers: Sequence[Observer] = ()  # those that want it
     parser: RouteParser | None = None  # without one, all of an answer is content
     tokenizer: Any = None
@@ -56,6 +56,18 @@ class ApiRequest:
     def taken_from(cls, prompt: Any) -> "ApiRequest":
         """The same, as the prompt enters the engine. No other request will share it."""
         return prompt.pop(_KEY, cls()) if isinstance(prompt, dict) else cls()
+
+    def for_workers(self) -> Admitted:
+        """They read no passage's text, so they get only its tokens' places."""
+        assert self.asked is not None
+        options = self.asked.options
+        traced = options.declaration.traced if self.explained else {}
+        return Admitted(
+            options=options.model_copy(update=dict.fromkeys(MARKS) | dict(traced)),
+            observers=[observer.name for observer in self.observers],
+            marked=[*self.asked.marked],
+            read_back=self.read_back,
+        )
 
     @property
     def explained(self) -> bool:

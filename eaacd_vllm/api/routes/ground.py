@@ -1,31 +1,39 @@
 """POST /v1/decoding/ground: judges the sentences of a message that is already written."""
 
 import asyncio
+import uuid
 from typing import Any
 
 import numpy as np
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.serve.utils.api_utils import with_cancellation
+from vllm.exceptions import VLLMValidationError as BadRequest
+from vllm.sampling_params import SamplingParams
 
 from eaacd_vllm.api.replies.collecting import failing_one_request
-from eaacd_vllm.api.requests.admission import Admission, as_http_error
+from eaacd_vllm.api.requests.admission import admission_of, as_http_error
 from eaacd_vllm.api.requests.state import ApiRequest
 from eaacd_vllm.api.routes.written import Spelled, spelled
-from eaacd_vllm.observers.base import Ending, Reader
+from eaacd_vllm.observers.base import read_written
 from eaacd_vllm.upstream import serving
-from eaacd_vllm.upstream.serving import BadRequest
 
 MAX_CHARACTERS = 200_000  # of the message
 
 
-async def ground(body: dict[str, Any], http: Request, admission: Admission) -> Response:
+@with_cancellation
+async def ground(body: dict[str, Any], raw_request: Request) -> Response:
+    """The sentences of a chat's last message, each judged against the sources."""
+    admission = admission_of(engine := raw_request.app.state.engine_client)
+    assert admission is not None
     chat, text = _parse(body)
     xargs = dict(chat.vllm_xargs or {})
     if xargs.setdefault("grounding", "report") == "off":
         raise BadRequest("grounding must not be off on this route.", parameter="vllm_xargs")
     with as_http_error():
         options = admission.server.for_request(xargs)
-    if error := await serving.unknown_model(chat, http):
+    if error := await serving.unknown_model(chat, raw_request):
         return error
     if not text.strip():
         return JSONResponse({"sentences": []})
@@ -38,7 +46,7 @@ async def ground(body: dict[str, Any], http: Request, admission: Admission) -> R
     with as_http_error():  # in threads, since the texts may be long
         # Only a probe needs the served model to read the chat, which must then fit its context.
         if observer.has_numbers(options) or options.passage_tokens:
-            if isinstance(rendered := await serving.render(chat, http), Response):
+            if isinstance(rendered := await serving.render(chat, raw_request), Response):
                 return rendered
             request = ApiRequest.on(rendered.prompt)
             span, pieces = await asyncio.to_thread(
@@ -52,25 +60,24 @@ async def ground(body: dict[str, Any], http: Request, admission: Admission) -> R
     reader = observer.reader(request.asked)
     try:
         if rendered and observer.has_numbers(options):
-            await serving.run_prompt(rendered, http)
+            await _run_prompt(engine, rendered)
             ((_, numbers),) = request.steps[0]
             # As in generation, a token's numbers come with the one after it.
             rows = np.insert(numbers[observer.name], 0, 0, axis=0)
             reader.add([*rendered.tokens[len(prompt) :], 0][: len(rows)], rows)
         with failing_one_request():
-            await asyncio.to_thread(_show, reader, pieces)
-            while future := reader.advance():
-                await asyncio.wait([asyncio.wrap_future(future)])
-            reader.finish(Ending(lambda: False))
+            await read_written(reader, pieces)
     finally:
         observer.forget(request.asked)
     return JSONResponse(reader.fields())
 
 
-def _show(reader: Reader, pieces: list[Spelled]) -> None:
-    for tokens, piece in pieces:
-        reader.add_text(tokens, piece)
-    reader.end_text()
+async def _run_prompt(engine: Any, rendered: serving.Rendered) -> None:
+    """The engine runs no prompt without sampling, so one token is generated and thrown away."""
+    params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+    name = f"ground-{uuid.uuid4().hex}"
+    async for _ in engine.generate(rendered.prompt, params, name, lora_request=rendered.adapter):
+        pass
 
 
 def _parse(body: dict[str, Any]) -> tuple[Any, str]:
@@ -99,4 +106,4 @@ def _parse(body: dict[str, Any]) -> tuple[Any, str]:
         "max_tokens": 1,
         "max_completion_tokens": 1,
     }
-    return serving.parse_body(serving.ChatBody, body | ours), text
+    return serving.parse_body(ChatCompletionRequest, body | ours), text

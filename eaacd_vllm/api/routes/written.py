@@ -3,12 +3,11 @@
 import codecs
 import re
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from eaacd_vllm.api.requests.spelling import TokenBytes
+from eaacd_vllm.api.requests.spelling import Spelling
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.messages import Span
 
@@ -18,14 +17,12 @@ _SPACE = re.compile(r"\s")
 
 def spelled(text: str, prompt: Sequence[int], tokenizer: Any) -> tuple[Span, list[Spelled]]:
     """The prompt's tokens that spell the message, and which of them spell each part of `text`."""
-    spelling, core = TokenBytes(tokenizer), text.strip()
-    pieces, wanted = spelling.pieces(prompt), spelling.normalised(core)
-    if not wanted or (start := b"".join(pieces).rfind(wanted)) < 0:
+    spelling, core = Spelling(tokenizer, prompt), text.strip()
+    wanted = spelling.normalised(core)
+    if not wanted or (start := spelling.text.rfind(wanted)) < 0:
         raise UserError("The chat template does not print the last message as it was given.")
-    edges = [0, *accumulate(map(len, pieces))]
-    first = int(np.searchsorted(edges, start, side="right")) - 1
-    last = int(np.searchsorted(edges, start + len(wanted)))
-    ends = [min(edge - start, len(wanted)) for edge in edges[first + 1 : last + 1]]
+    first, last = spelling.tokens_over(start, start + len(wanted))
+    ends = [min(edge - start, len(wanted)) for edge in spelling.edges[first + 1 : last + 1]]
     groups = list(_whole_characters(wanted, ends))
     offsets = _as_given([end for _, end in groups], wanted.decode(errors="replace"), core)
     offsets = [0, *(offset + len(text) - len(text.lstrip()) for offset in offsets)]

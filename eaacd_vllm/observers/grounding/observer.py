@@ -114,5 +114,5 @@ class Grounding(Observer):
 
 
 def _second_opinion(model: GroundingModel, asked: Asked) -> SecondOpinion:
-    known = functools.cache(lambda: terms(asked.prompt_text()) if model.terms else set())
+    known = functools.cache(lambda: terms(asked.text_of(asked.prompt)) if model.terms else set())
     return lambda mean, text: model.unsupported(mean, text_features(sentence_terms(text), known()))

@@ -148,4 +148,4 @@ def _opens_in_reasoning(asked: Asked) -> bool:
     """Some chat templates write the opening tag themselves."""
     if asked.parses_reasoning or not asked.prompt:
         return False
-    return asked.prompt_text(asked.prompt[-_PROMPT_TAIL:]).rstrip().endswith(OPENS)
+    return asked.text_of(asked.prompt[-_PROMPT_TAIL:]).rstrip().endswith(OPENS)

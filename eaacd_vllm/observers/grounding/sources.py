@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ahocorasick_rs import AhoCorasick, Implementation, MatchKind
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.messages import Passage, Span
+from eaacd_vllm.messages import Span
 from eaacd_vllm.observers.grounding.tags import find_tags, names_in
 from eaacd_vllm.options import Options
 
@@ -24,21 +24,13 @@ class Source(NamedTuple):
 
 
 def gather(
-    messages: Sequence[Message],
-    options: Options,
-    documents: Sequence[Mapping[str, str]] = (),
-    passages: Sequence[Passage] = (),
+    messages: Sequence[Message], options: Options, documents: Sequence[Mapping[str, str]] = ()
 ) -> list[Source]:
-    """The marked passages, the documents, then the rest of the messages in `grounding_roles`.
-
-    `passages` are those that only a rendered prompt shows: a completion's, or `passage_tokens`.
-    """
+    """The marked passages, the documents, then the rest of the messages in `grounding_roles`."""
     roles = options.grounding_roles.split(",")
     texts = [(role_of(message), text_of(message)) for message in messages]
-    marked = [_passage(each.text, each.index, vars(each)) for each in passages]
-    if options.passage and not passages:
-        listed = [options.passage] if isinstance(options.passage, str) else options.passage
-        marked = [_passage(text, index, {}) for index, text in enumerate(listed)]
+    listed = [options.passage] if isinstance(options.passage, str) else options.passage or []
+    marked = [_passage(text, index, {}) for index, text in enumerate(listed)]
 
     taken: list[list[Span]] = [[] for _ in texts]  # the parts of each message that are passages
     count = len(marked)

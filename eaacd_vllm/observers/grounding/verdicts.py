@@ -21,7 +21,7 @@ class Verdicts:
         options = asked.options
         # A chat's messages show its passages, unless they are marked by token.
         passages = () if asked.messages and not options.passage_tokens else asked.passages
-        self.sources = gather(asked.messages, options, asked.documents, passages)
+        self.sources = gather(asked.messages, options, [*passages, *asked.documents])
         self.question = question_of(asked.messages)
         self._checker, self._labels = checker, (served_name, options.decoding)
         self._is_traffic = asked.is_traffic

@@ -112,12 +112,11 @@ def test_a_blank_passage_marks_nothing(tokenizer, blank):
     check(tokenizer, "Q: the\ttower\n of a 塔?", ["塔"], passage=[blank, "塔"])
 
 
-def test_passages_keep_their_identity(tokenizer):
+def test_each_span_of_tokens_is_a_passage(tokenizer):
     tokens = tokenizer.encode("Q:🗼, مندر and 🗼?")
-    found = find(tokens, tokenizer, passage=["مندر", " ", "🗼"]).passages
-    assert [(each.index, each.text) for each in found] == [(0, "مندر"), (2, "🗼")]
-    assert found[1].tokens == marked(tokens, tokenizer, passage="🗼")[0]
-    assert [found[0].tokens] == marked(tokens, tokenizer, passage="مندر")
+    spans = [edge for span in marked(tokens, tokenizer, passage=["مندر", "🗼"]) for edge in span]
+    found = find(tokens, tokenizer, spans=spans).passages
+    assert [each["text"].strip() for each in found] == ["🗼", "مندر", "🗼"]
 
 
 @pytest.mark.parametrize(
@@ -130,13 +129,13 @@ def test_passages_keep_their_identity(tokenizer):
 def test_a_tags_attributes_are_read(tokenizer, prompt):
     check(tokenizer, prompt, ["塔", "é"], tag="doc")
     found = find(tokenizer.encode(prompt), tokenizer, tag="doc").passages
-    assert [(p.text, p.id, p.title) for p in found] == [("塔", "refunds", "Q&A"), ("é", None, None)]
+    assert found == [{"text": "塔", "id": "refunds", "title": "Q&A"}, {"text": "é"}]
 
 
 def test_an_unclosed_tag_is_text(tokenizer):
     tokens = tokenizer.encode("Q<doc>塔</doc> What does <doc> mean?")
     (found,) = find(tokens, tokenizer, tag="doc").passages
-    assert found.text == "塔"
+    assert found["text"] == "塔"
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,12 @@ def test_a_listed_passage_is_not_also_part_of_its_message():
     ]
 
 
+def test_passages_keep_their_numbers_past_a_blank_one():
+    sources = gather([], Options(passage=["مندر", " ", "🗼"]), [{"text": "Post"}])
+    named = [(each.name["passage"], each.text) for each in sources]
+    assert named == [(0, "مندر"), (2, "🗼"), (3, "Post")]
+
+
 def test_the_question_is_the_users_last_text():
     parts = [{"type": "image_url"}, {"type": "text", "text": "Is it?"}]
     roles = {"user": parts, "tool": "No."}

@@ -41,6 +41,20 @@ def test_decline_takes_the_fits_temperature_unless_one_is_given(llm, params, war
     assert warning in found if warning else found is None
 
 
+@pytest.mark.parametrize(("temperature", "top_p"), [(None, 1), (0.5, 1), (0.9, 0.8)])
+def test_a_body_at_the_fits_temperature_is_not_truncated_by_the_model(llm, temperature, top_p):
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+
+    from eaacd_vllm.api.requests.temperature import default_temperature_of_body
+
+    body = CompletionRequest(prompt="a", temperature=temperature)
+    defaults = llm.llm_engine.model_config.get_diff_sampling_param()
+    params = default_temperature_of_body(CompletionRequest.to_sampling_params, body, 2, defaults)
+    (result,) = llm.generate(PROMPT, params, use_tqdm=False)
+    assert params.top_p == top_p
+    assert hasattr(result.outputs[0], "risk_warning") == (temperature == 0.9)
+
+
 def test_a_file_that_certified_nothing_needs_a_threshold(llm):
     def ask(risk):
         options = {"risk": risk, "risk_threshold": None}
