@@ -13,15 +13,18 @@ from eaacd_vllm.errors import UserError
 logger = logging.getLogger(f"vllm.{__name__}")
 
 _Fitted = TypeVar("_Fitted", bound=BaseModel)
+Weight = Annotated[float, Field(ge=-1e6, le=1e6)]  # so that a sum of them fits float32
 
 
-class Probe(BaseModel):
-    """A token's score is `weights` times the RMS-normed residual after `layer` decoder layers."""
-
+class Stored(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+
+class Probe(Stored):
+    """A token's score is `weights` times the RMS-normed residual after `layer` decoder layers."""
+
     layer: int = Field(ge=0)
-    weights: list[Annotated[float, Field(ge=-1e6, le=1e6)]] = Field(min_length=1)  # fit float32
+    weights: list[Weight] = Field(min_length=1)
 
     def check_shape(self, kind: str, checkpoint: str, layers: int, hidden_size: int) -> None:
         if self.layer >= layers or len(self.weights) != hidden_size:

@@ -19,7 +19,7 @@ from eaacd_vllm.observers.base import (
     Watched,
     normed_residual,
 )
-from eaacd_vllm.observers.risk.observer import loaded_risk_model
+from eaacd_vllm.observers.risk.model import RiskModel
 from eaacd_vllm.options import Options
 
 _LOWEST = -9999.0  # vLLM's stand-in for −∞, which JSON lacks
@@ -35,8 +35,8 @@ class Trace(Observer):
     def __init__(self, name: str, setup: ObserverSetup) -> None:
         super().__init__(name, setup)
         self.layers = setup.server.startup.risk_layers  # only their states leave the server
-        risk_model = loaded_risk_model(setup)
-        self.probe = risk_model.probe if risk_model else None
+        risk_file = setup.files.get("risk")
+        self.probe = RiskModel.model_validate(risk_file).probe if risk_file else None
 
     def residual_layers(self) -> Sequence[int]:
         return [*self.layers, *([self.probe.layer] if self.probe else [])]

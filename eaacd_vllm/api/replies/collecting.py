@@ -53,7 +53,6 @@ class Collector:
         self._stock, self._engine, self.request_id = stock, engine, stock.request_id
         self._reply = StreamedReply(request) if request.streams else WholeReply(request)
         self._awaited: set[Future] = set()
-        self._has_stopped_one = False
 
     def get_nowait(self) -> RequestOutput | None:
         return None  # vLLM then calls `get`
@@ -69,9 +68,8 @@ class Collector:
                     reply.add(result)
                 self._wake_after(reply.advance())
             while reply.to_stop:
-                self._has_stopped_one = True
                 await self._engine.abort(reply.request.engine_ids[reply.to_stop.pop()], True)
-        if self._has_stopped_one and reply.ready[0].finished:
+        if reply.stopped and reply.ready[0].finished:
             await self._engine.abort(self.request_id, True)  # else vLLM keeps the samples' parent
         return reply.ready.popleft()
 

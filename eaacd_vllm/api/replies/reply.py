@@ -26,7 +26,7 @@ class Reply:
         self.request = request
         self.ready: deque[RequestOutput] = deque()
         self.to_stop: list[int] = []
-        self._stopped: set[int] = set()
+        self.stopped: set[int] = set()  # all that have been in `to_stop`
 
     def add(self, result: RequestOutput) -> None:
         raise NotImplementedError
@@ -41,8 +41,8 @@ class Reply:
             observer.forget(self.request.asked)
 
     def _stop_if_declined(self, index: int, answer: Answer) -> None:
-        if answer.declines and index not in self._stopped:
-            self._stopped.add(index)
+        if answer.declines and index not in self.stopped:
+            self.stopped.add(index)
             self.to_stop.append(index)
 
 
@@ -101,7 +101,7 @@ class WholeReply(Reply):
         for delta, index in ((delta, delta.index) for delta in deltas):
             if not delta.finished():
                 self._preview(delta)
-            elif (preview := self._previews.pop(index, None)) and index in self._stopped:
+            elif (preview := self._previews.pop(index, None)) and index in self.stopped:
                 self._answers[index] = preview
                 preview.add(delta)
             else:
@@ -137,7 +137,7 @@ class WholeReply(Reply):
         except Exception:  # some parsers cannot stream; any other fault will recur in the whole
             logger.debug("Could not preview an answer.", exc_info=True)
             self._previews[delta.index] = None
-            if delta.index in self._stopped:
+            if delta.index in self.stopped:
                 raise
 
 

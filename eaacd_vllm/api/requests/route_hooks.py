@@ -34,7 +34,8 @@ def patch_routes(decodes: bool) -> None:
         patch(refuse_stray_options, temperature.default_temperature_of_body, score_labels_plainly)
         patch(rendering.note_completion, rendering.note_response)
         patch(rendering.note_chat, rendering.note_chat_batch)
-        patch(report_self_check, *formats.WRITERS)
+        patch(report_self_check)
+        formats.patch_replies()
 
 
 def _admit_early(route: Any, prompt: Any, params: Any, adapter: Any, sender: Any) -> ApiRequest:

@@ -1,6 +1,5 @@
 """Flags the sentences that the sources do not support, cites the rest, and may withhold them."""
 
-import functools
 import hashlib
 import json
 import weakref
@@ -20,11 +19,10 @@ from eaacd_vllm.observers.base import (
     Residuals,
     normed_residual,
 )
-from eaacd_vllm.observers.grounding.checker import CheckerFile, CheckerProcess, gpu_bytes
-from eaacd_vllm.observers.grounding.probe import GroundingModel
-from eaacd_vllm.observers.grounding.reader import Judging, SecondOpinion
+from eaacd_vllm.observers.grounding.checker import CheckerFile, CheckerProcess
+from eaacd_vllm.observers.grounding.probe import GroundingModel, SecondOpinion
+from eaacd_vllm.observers.grounding.reader import Judging
 from eaacd_vllm.observers.grounding.verdicts import Verdicts
-from eaacd_vllm.observers.grounding.words import sentence_terms, terms, text_features
 from eaacd_vllm.options import Options, ServerOptions
 
 
@@ -60,7 +58,7 @@ class Grounding(Observer):
             second.probe.check_shape(self.name, setup.checkpoint, setup.layers, setup.hidden_size)
 
     def gpu_bytes(self) -> int:
-        return gpu_bytes(self._file)
+        return self._file.gpu_bytes
 
     def start(self, device: str) -> None:
         self._checker = CheckerProcess(self._file, device)
@@ -101,7 +99,7 @@ class Grounding(Observer):
         return stream @ self._weights
 
     def reader(self, asked: Asked) -> Reader:
-        probe = _second_opinion(self._second, asked) if self._second else None
+        probe = self._second and SecondOpinion(self._second, lambda: asked.text_of(asked.prompt))
         return Judging(asked, self._verdicts[asked], self._threshold(asked.options), probe)
 
     def forget(self, asked: Asked) -> None:
@@ -111,8 +109,3 @@ class Grounding(Observer):
     def _threshold(self, options: Options) -> float:
         chosen = options.grounding_threshold
         return self._file.threshold if chosen is None else chosen
-
-
-def _second_opinion(model: GroundingModel, asked: Asked) -> SecondOpinion:
-    known = functools.cache(lambda: terms(asked.text_of(asked.prompt)) if model.terms else set())
-    return lambda mean, text: model.unsupported(mean, text_features(sentence_terms(text), known()))

@@ -1,7 +1,7 @@
 """Judges one answer as it is written, and reports, withholds or declines."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -9,34 +9,28 @@ from typing import Any
 from numpy.typing import NDArray
 
 from eaacd_vllm.observers.base import Asked, Ending, Reader
-from eaacd_vllm.observers.grounding.checker import Verdict, claim_of
+from eaacd_vllm.observers.grounding.checker import Verdict
+from eaacd_vllm.observers.grounding.checker.claims import claim_of
 from eaacd_vllm.observers.grounding.entries import entry_of
+from eaacd_vllm.observers.grounding.probe import SecondOpinion
 from eaacd_vllm.observers.grounding.sections import OPENS, Found, Sections
-from eaacd_vllm.observers.grounding.token_rows import TokenRows
 from eaacd_vllm.observers.grounding.verdicts import Verdicts
 from eaacd_vllm.observers.spans import Spans
 
 MOST_AT_ONCE = 8  # of an answer's sentences at the checker
 _PROMPT_TAIL = 16  # tokens that can spell <think> and the line breaks after it
 
-SecondOpinion = Callable[[float, str], float]  # from the probe's mean, and the sentence
-
 
 class Judging(Reader):
     def __init__(
         self, asked: Asked, verdicts: Verdicts, threshold: float, probe: SecondOpinion | None
     ) -> None:
-        self._asked, self._verdicts, self._threshold, self._probe = (
-            asked,
-            verdicts,
-            threshold,
-            probe,
-        )
+        self._asked, self._verdicts = asked, verdicts
+        self._threshold, self._probe = threshold, probe
         mode = asked.options.grounding if asked.is_traffic else "report"
         self.edits, self.holds = mode != "report", mode == "decline"
         self._sections = Sections(_opens_in_reasoning(asked))
         self.dropped = self._sections.dropped
-        self._rows = TokenRows()
         self._at_checker: deque[tuple[Found, Future[Verdict] | None]] = deque()
         self._unplaced: deque[tuple[Found, dict[str, Any], bool]] = deque()
         self._sentences = Spans()
@@ -45,11 +39,12 @@ class Judging(Reader):
         self._keeps_a_claim = self._has_ended = False
 
     def add(self, tokens: Sequence[int], numbers: NDArray | None) -> None:
-        self._rows.add(numbers)
+        if self._probe and numbers is not None:
+            self._probe.add(numbers)
 
     def add_text(self, tokens: range, text: str) -> None:
         if self._probe:
-            self._rows.add_text(tokens, text)
+            self._probe.add_text(tokens, text)
         self._length += len(text)
         self._sections.feed(text)
 
@@ -69,7 +64,7 @@ class Judging(Reader):
             if future and not future.done():
                 awaited = future
                 break
-            if self._probe and not (self._has_ended or self._rows.has_read(found.in_content())):
+            if self._probe and not (self._has_ended or self._probe.has_read(*found.span())):
                 break
             sent.popleft()
             self._decide(found, self._verdicts.result(future) if future else None)
@@ -114,8 +109,9 @@ class Judging(Reader):
 
     def _decide(self, found: Found, verdict: Verdict | None) -> None:
         redactor, sentence = found.section.redactor, found.sentence
-        if verdict and self._probe and (mean := self._rows.mean(found.in_content())) is not None:
-            second = self._probe(float(mean[0]), redactor.text[sentence.start : sentence.end])
+        if verdict and self._probe:
+            text = redactor.text[sentence.start : sentence.end]
+            second = self._probe.unsupported(*found.span(), text)
             verdict = replace(verdict, unsupported=max(verdict.unsupported, second))
         entry = entry_of(verdict, self._verdicts.sources, self._threshold)
         self._counts.update(
@@ -129,11 +125,11 @@ class Judging(Reader):
             redactor.decide(keep=not entry["flagged"])
             self._unplaced.append((found, entry, verdict is None or verdict.makes_claim))
         else:
-            self._add_entry(*found.in_content()[:2], entry)
+            self._add_entry(*found.span(), entry)
 
     def _place(self) -> None:
         """A sentence's place in what is left is known once the text up to its end has settled."""
-        while self._unplaced and self._unplaced[0][0].in_content().end <= self._sections.settled:
+        while self._unplaced and self._unplaced[0][0].span()[1] <= self._sections.settled:
             found, entry, is_claim = self._unplaced.popleft()
             start, end = found.span_left()
             self._keeps_a_claim |= is_claim and start < end

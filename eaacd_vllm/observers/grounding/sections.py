@@ -32,9 +32,9 @@ class Found(NamedTuple):
     sentence: Sentence
     previous: Sentence | None
 
-    def in_content(self) -> Sentence:
-        sentence, start = self.sentence, self.section.start
-        return sentence._replace(start=start + sentence.start, end=start + sentence.end)
+    def span(self) -> Span:
+        """In the content."""
+        return self.section.start + self.sentence.start, self.section.start + self.sentence.end
 
     def span_left(self) -> Span:
         """In what is left of the content, once `settled` has reached the sentence's end."""

@@ -6,12 +6,7 @@ from concurrent.futures import Future
 from eaacd_vllm.errors import Unavailable
 from eaacd_vllm.observers import metrics
 from eaacd_vllm.observers.base import Asked
-from eaacd_vllm.observers.grounding.checker import (
-    CheckerProcess,
-    CheckerUnavailable,
-    Claim,
-    Verdict,
-)
+from eaacd_vllm.observers.grounding.checker import CheckerProcess, Claim, Verdict
 from eaacd_vllm.observers.grounding.sources import gather, question_of
 
 
@@ -23,8 +18,7 @@ class Verdicts:
         passages = () if asked.messages and not options.passage_tokens else asked.passages
         self.sources = gather(asked.messages, options, [*passages, *asked.documents])
         self.question = question_of(asked.messages)
-        self._checker, self._labels = checker, (served_name, options.decoding)
-        self._is_traffic = asked.is_traffic
+        self._labels, self._is_traffic = (served_name, options.decoding), asked.is_traffic
         self._session = checker.open([source.text for source in self.sources])
         self._futures: dict[Claim, Future[Verdict]] = {}
         if not checker.is_up:
@@ -41,7 +35,7 @@ class Verdicts:
     def result(self, future: Future[Verdict]) -> Verdict:
         try:
             return future.result()
-        except CheckerUnavailable as error:
+        except Unavailable as error:
             raise self._failure(str(error)) from None
 
     def count(self, counts: Mapping[str, int]) -> None:

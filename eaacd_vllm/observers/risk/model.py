@@ -9,11 +9,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from eaacd_vllm.declarations import PLAIN
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.observers.fitted import Probe, load_fitted, logistic
+from eaacd_vllm.observers.fitted import Probe, Stored, load_fitted, logistic
 from eaacd_vllm.options import Options
 
 Trace = list[dict[str, Any]]
@@ -129,18 +129,14 @@ def shaping_options(options: Options) -> dict[str, Any]:
     return {"plausibility": options.cutoff} | {key: getattr(options, key) for key in keys}
 
 
-class Term(BaseModel):
+class Term(Stored):
     """One feature's share of the log-odds: weight * (value - mean)."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     mean: float
     weight: float
 
 
-class RiskModel(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class RiskModel(Stored):
     version: Literal[1, 2, 3]
     model: str  # the checkpoint whose answers it was fitted on
     fingerprint: str | None = None  # of its weights; where there is one, the name is only a label

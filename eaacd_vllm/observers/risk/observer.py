@@ -25,10 +25,6 @@ from eaacd_vllm.observers.risk.model import EXPERT_FEATURES, RiskModel, RunningF
 from eaacd_vllm.options import Options, ServerOptions
 
 
-def loaded_risk_model(setup: ObserverSetup) -> RiskModel | None:
-    return RiskModel.model_validate(setup.files["risk"]) if "risk" in setup.files else None
-
-
 class _Kept(NamedTuple):
     plain: Tensor  # [R, V]
     experts: Tensor  # [R, 4]

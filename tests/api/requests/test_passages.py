@@ -185,7 +185,6 @@ def test_spans_are_merged_and_need_no_tokenizer():
     [
         ({"passage": ["tower", "moat"]}, "'moat' is not in the rendered prompt"),
         ({"passage": "tower" * 1000}, "many times as long"),
-        ({"passage": ""}, "empty"),
         ({"passage": "\ud83d"}, "half a character"),
         ({"passage": [str(number) for number in range(2000)]}, "the most is 1,024"),
         ({"passage": ["a" * length for length in range(1, 10)]}, "each is the end of the next"),

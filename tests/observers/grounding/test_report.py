@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from eaacd_vllm.observers.grounding.checker import MAX_QUOTE
+from eaacd_vllm.observers.grounding.checker.evidence import MAX_QUOTE
 from tests.observers.grounding.asking import (
     ANSWER,
     BODIES,

@@ -6,8 +6,8 @@ import unicodedata
 import pytest
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.observers.grounding.probe import GroundingModel
-from eaacd_vllm.observers.grounding.words import sentence_terms, terms, text_features
+from eaacd_vllm.observers.grounding.probe import GroundingModel, text_features
+from eaacd_vllm.observers.grounding.words import terms
 
 FILE = {"version": 1, "model": "m", "fingerprint": "f", "threshold": 0.5, "intercept": 0}
 FILE["probe"] = {"layer": 1, "weights": [1.0]}
@@ -15,9 +15,9 @@ FILE["probe"] = {"layer": 1, "weights": [1.0]}
 
 def test_forms_of_a_word_and_a_lists_number_are_not_new():
     prompt = terms(unicodedata.normalize("NFD", "The café returned 1,200 boxes."))
-    features = text_features(sentence_terms("3. The Café returns 1200 box"), prompt)
+    features = text_features("3. The Café returns 1200 box", prompt)
     assert (features["new_word_share"], features["has_new_number"]) == (0, 0)
-    assert text_features(sentence_terms("It has 3."), prompt)["has_new_number"] == 1
+    assert text_features("It has 3.", prompt)["has_new_number"] == 1
 
 
 @pytest.mark.parametrize(

@@ -1,36 +1,30 @@
 """The file from `eaacd tune --checker`: which entailment model to load, and the head on it."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from eaacd_vllm.observers.fitted import beside, load_fitted
+from eaacd_vllm.observers.fitted import Stored, Weight, beside, load_fitted
 
 SHIPPED = Path(__file__).with_name("shipped.json")
 _GPU_WORKSPACE = 3 * 2**29  # a CUDA context, and the activations of one batch
 
 
-class Linear(BaseModel):
+class Linear(Stored):
     """Log-odds from the features of an `Output`."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
     intercept: float
-    weights: list[Annotated[float, Field(ge=-1e6, le=1e6)]]
+    weights: list[Weight]
 
 
-class Head(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class Head(Stored):
     unsupported: Linear
     contradicted: Linear  # given that the sentence is unsupported
     makes_claim: Linear
 
 
-class CheckerFile(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class CheckerFile(Stored):
     version: Literal[1]
     model: str = Field(min_length=1)  # a name on the Hugging Face hub, or a folder
     revision: str | None = None  # the hub's commit
@@ -46,7 +40,7 @@ class CheckerFile(BaseModel):
         file = load_fitted(cls, path, "checker")
         return file.model_copy(update={"model": beside(path, file.model)})
 
-
-def gpu_bytes(file: CheckerFile) -> int:
-    """What one checker needs of a GPU, where its weights are float32."""
-    return 4 * file.parameters + _GPU_WORKSPACE
+    @property
+    def gpu_bytes(self) -> int:
+        """What one checker needs of a GPU, where its weights are float32."""
+        return 4 * self.parameters + _GPU_WORKSPACE

@@ -1,5 +1,6 @@
 """From claims and their sources to verdicts, in this process."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -52,11 +53,8 @@ class Checker:
 
     def judge(self, items: Sequence[tuple[Sequence[str], Claim]]) -> list[Verdict]:
         """The first of each pair is the texts of the claim's sources."""
-        places: dict[tuple[str, ...], list[int]] = {}
-        for place, (sources, _) in enumerate(items):
-            places.setdefault(tuple(sources), []).append(place)
-        indexes = {n: index for key, own in places.items() for index in [Index(key)] for n in own}
-        return self.judge_indexed([(indexes[n], claim) for n, (_, claim) in enumerate(items)])
+        index = functools.cache(Index)
+        return self.judge_indexed([(index(tuple(sources)), claim) for sources, claim in items])
 
     def judge_indexed(self, items: Sequence[tuple[Index, Claim]]) -> list[Verdict]:
         parts = [

@@ -4,7 +4,6 @@ One thread starts the child, sends it a batch at a time, and starts another if i
 only append to the queue, so they never wait for the child.
 """
 
-import itertools
 import logging
 import os
 import pickle
@@ -16,9 +15,10 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from eaacd_vllm.errors import UserError
+from eaacd_vllm.errors import Unavailable, UserError
 from eaacd_vllm.observers.grounding.checker.claims import Claim
 from eaacd_vllm.observers.grounding.checker.file import CheckerFile
 from eaacd_vllm.observers.grounding.checker.judging import Verdict
@@ -30,29 +30,27 @@ _SILENCE = 120  # seconds without an answer to a batch, after which the child co
 _CHILD = "from eaacd_vllm.observers.grounding.checker.child import main; main()"
 
 
-class CheckerUnavailable(RuntimeError):
-    """The claim was not judged: the checker is overloaded, is restarting, or failed on it."""
-
-
 class _Job(NamedTuple):
     future: Future[Verdict]
     parts: list[Claim]  # a long claim takes its turn for each, so that it holds nobody up
     verdicts: list[Verdict]
 
 
+@dataclass(eq=False)
 class Session:
     """The claims that share some sources, such as those of one answer."""
 
-    def __init__(self, process: "CheckerProcess", key: int, sources: Sequence[str]) -> None:
-        self._process, self.key, self.sources = process, key, tuple(sources)
-        self.is_closed = False
+    process: "CheckerProcess"
+    sources: Sequence[str]
+    is_closed: bool = False
 
     def judge(self, claim: Claim) -> Future[Verdict]:
-        return self._process._submit(self, claim)
+        """It raises `Unavailable` if the checker is overloaded, is restarting, or fails on it."""
+        return self.process._submit(self, claim)
 
     def close(self) -> None:
         """Cancels the claims that have no verdict yet, and frees the sources' index."""
-        self._process._release(self)
+        self.process._release(self)
 
 
 class CheckerProcess:
@@ -62,8 +60,6 @@ class CheckerProcess:
         self._changed = threading.Condition()
         self._queues: dict[Session, deque[tuple[_Job, Claim]]] = {}  # in the order of their turns
         self._pending: dict[Future[Verdict], Session] = {}
-        self._released: list[int] = []
-        self._keys = itertools.count()
         self._child: subprocess.Popen | None = None
         self._is_loaded = False
         self._started: Future[None] = Future()
@@ -88,12 +84,12 @@ class CheckerProcess:
         return self._child.pid if self._child else None
 
     def open(self, sources: Sequence[str]) -> Session:
-        return Session(self, next(self._keys), sources)
+        return Session(self, sources)
 
     def close(self) -> None:
         """Ends the child for good. It also ends by itself when this process does."""
         self._closed.set()
-        _settle(self._started, CheckerUnavailable("The checker was closed."))
+        _settle(self._started, Unavailable("The checker was closed."))
         if self._child:
             self._child.kill()
 
@@ -103,9 +99,9 @@ class CheckerProcess:
             if session.is_closed:
                 job.future.cancel()
             elif not self._is_loaded:
-                job.future.set_exception(CheckerUnavailable("The checker is restarting."))
+                job.future.set_exception(Unavailable("The checker is restarting."))
             elif self.waiting >= self._limit:
-                job.future.set_exception(CheckerUnavailable("The checker's queue is full."))
+                job.future.set_exception(Unavailable("The checker's queue is full."))
             else:
                 self._pending[job.future] = session
                 job.future.add_done_callback(self._forget)
@@ -121,7 +117,6 @@ class CheckerProcess:
         with self._changed:
             session.is_closed = True
             self._queues.pop(session, None)
-            self._released.append(session.key)
             futures = [future for future, owner in self._pending.items() if owner is session]
         for future in futures:
             future.cancel()
@@ -144,7 +139,7 @@ class CheckerProcess:
                 self._queues.clear()
                 futures = list(self._pending)
             for future in futures:
-                _settle(future, CheckerUnavailable("The checker stopped, and is restarting."))
+                _settle(future, Unavailable("The checker stopped, and is restarting."))
 
     def _run_child(self) -> None:
         # The child is no `multiprocessing.Process`, since a daemonic process may not start one.
@@ -166,7 +161,7 @@ class CheckerProcess:
                 ours.settimeout(_SILENCE)
                 self._is_loaded = True
                 _settle(self._started, None)
-                indexed: set[int] = set()
+                indexed: set[Session] = set()
                 while child.poll() is None and not self._closed.is_set():
                     self._exchange(ask, indexed)
                 raise ChildProcessError(f"exit status {child.returncode}")
@@ -174,20 +169,21 @@ class CheckerProcess:
             child.kill()
             child.wait()
 
-    def _exchange(self, ask: Any, indexed: set[int]) -> None:
+    def _exchange(self, ask: Any, indexed: set[Session]) -> None:
+        """The child knows each session in `indexed` by its `id`, and has its sources."""
         with self._changed:
             self._changed.wait_for(lambda: self._queues, timeout=0.2)
-            batch = self._next_batch()
-            released, self._released = indexed.intersection(self._released), []
-        if not batch and not released:
+            batch, closed = self._next_batch(), {each for each in indexed if each.is_closed}
+        if not batch and not closed:
             return
-        opened = {each.key: each.sources for each, _, _ in batch if each.key not in indexed}
-        indexed -= released
-        indexed |= opened.keys()
-        results = ask(opened, [(session.key, part) for session, _, part in batch], released)
+        opened = {each for each, _, _ in batch} - indexed
+        indexed -= closed
+        indexed |= opened
+        claims = [(id(session), part) for session, _, part in batch]
+        results = ask({id(each): each.sources for each in opened}, claims, [*map(id, closed)])
         for (_, job, _), result in zip(batch, results, strict=True):
             if isinstance(result, str):
-                _settle(job.future, CheckerUnavailable(f"The checker failed: {result}"))
+                _settle(job.future, Unavailable(f"The checker failed: {result}"))
                 continue
             job.verdicts.append(result)
             if len(job.verdicts) == len(job.parts):

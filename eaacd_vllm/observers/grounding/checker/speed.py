@@ -48,11 +48,9 @@ class _Attention(nn.Module):
 
     def __init__(self, original: Any, positions: Tensor) -> None:
         super().__init__()
-        self.query, self.key, self.value = (
-            original.query_proj,
-            original.key_proj,
-            original.value_proj,
-        )
+        self.query = original.query_proj
+        self.key = original.key_proj
+        self.value = original.value_proj
         self._heads, self._span = original.num_attention_heads, original.pos_ebd_size
         self._scale = (3 * original.attention_head_size) ** -0.5
         self._queries = self._by_head(self.query(positions[None])).contiguous()

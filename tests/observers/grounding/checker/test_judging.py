@@ -9,14 +9,8 @@ import torch
 from transformers import DebertaV2Config, DebertaV2ForSequenceClassification
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.observers.grounding.checker import (
-    MAX_QUOTE,
-    Checker,
-    CheckerFile,
-    Claim,
-    Quote,
-    speed,
-)
+from eaacd_vllm.observers.grounding.checker import Checker, CheckerFile, Claim, Quote, speed
+from eaacd_vllm.observers.grounding.checker.evidence import MAX_QUOTE
 
 SOURCES = ["We open at nine.", "Shoes can be returned. Refunds take five days."]
 

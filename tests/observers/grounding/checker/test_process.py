@@ -11,8 +11,8 @@ from concurrent.futures import wait
 import psutil
 import pytest
 
-from eaacd_vllm.errors import UserError
-from eaacd_vllm.observers.grounding.checker import CheckerProcess, CheckerUnavailable, Claim, Quote
+from eaacd_vllm.errors import Unavailable, UserError
+from eaacd_vllm.observers.grounding.checker import CheckerProcess, Claim, Quote
 
 SOURCES, SOUND, INVENTED = ["Refunds take days."], Claim("Refunds are slow."), Claim("It costs $7.")
 LIMIT = 40
@@ -64,7 +64,7 @@ def test_a_full_queue_refuses_at_once_and_cancelling_makes_room(process):
     with stopped(process):
         futures = [session.judge(SOUND) for _ in range(LIMIT)]
         assert process.waiting == LIMIT
-        with pytest.raises(CheckerUnavailable, match="full"):
+        with pytest.raises(Unavailable, match="full"):
             session.judge(SOUND).result(0)
         assert futures[-1].cancel() and process.waiting == LIMIT - 1
         session.close()
@@ -79,7 +79,7 @@ def test_a_bad_claim_or_source_fails_alone(process):
         bad = [process.open([None]).judge(SOUND), process.open(SOURCES).judge(Claim("\ud800"))]
         good.append(process.open(SOURCES).judge(SOUND))
     wait(good + bad, 60)
-    assert all(isinstance(future.exception(), CheckerUnavailable) for future in bad)
+    assert all(isinstance(future.exception(), Unavailable) for future in bad)
     assert all(future.result().citations for future in good)
 
 
@@ -89,8 +89,8 @@ def test_a_killed_child_fails_its_claims_and_comes_back(process):
     with stopped(process):
         future = session.judge(SOUND)
         os.kill(process.pid, signal.SIGKILL)
-    assert isinstance(future.exception(60), CheckerUnavailable) and not process.is_up
-    assert isinstance(session.judge(SOUND).exception(0), CheckerUnavailable)
+    assert isinstance(future.exception(60), Unavailable) and not process.is_up
+    assert isinstance(session.judge(SOUND).exception(0), Unavailable)
     eventually(lambda: process.is_up)
     assert session.judge(SOUND).result(60).citations
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from eaacd_vllm.observers.grounding.checker import Checker, CheckerFile, Quote, claim_of
+from eaacd_vllm.observers.grounding.checker import Checker, CheckerFile, Quote
+from eaacd_vllm.observers.grounding.checker.claims import claim_of
 from eaacd_vllm.observers.grounding.sentences import split
 
 pytestmark = pytest.mark.slow

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eaacd_vllm.observers.grounding.checker import MAX_QUOTE, Claim, claim_of
-from eaacd_vllm.observers.grounding.checker.evidence import Index
+from eaacd_vllm.observers.grounding.checker import Claim
+from eaacd_vllm.observers.grounding.checker.claims import claim_of
+from eaacd_vllm.observers.grounding.checker.evidence import MAX_QUOTE, Index
 from eaacd_vllm.observers.grounding.sentences import split
 
 QUESTION = "Pensioners get 50% off, right?"
