@@ -23,9 +23,13 @@ _LARGE = 1e6
 PATH = "path"
 OptionalPath = Annotated[str | None, PATH]
 
+Factor = Annotated[float, Field(ge=0, le=_LARGE, description="a number from 0 to 1e6")]
+OptionalShare = Annotated[float | None, Field(ge=0, le=1, description="a number from 0 to 1")]
+
 
 class OptionSet(BaseModel):
-    """Some options. Each needs a default, bounds, and a description that ends "KEY must be ..."."""
+    """Some options. Each needs a default. Unless it is a `Literal`, it also needs bounds, and a
+    description that ends "KEY must be ..."."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -83,30 +87,20 @@ class Declaration:
 
 
 class _Eaacd(OptionSet):
-    eaacd_shadow: Literal["query", "reencode", "none"] = Field(
-        default="query", description="query, reencode or none"
-    )
+    eaacd_shadow: Literal["query", "reencode", "none"] = "query"
     eaacd_groups: int = Field(
         default=3, ge=2, le=MOST_GROUPS, description="a whole number from 2 to max_groups"
     )
     eaacd_beta: float = Field(
         default=3.0, gt=0, le=_LARGE, description="a number above 0, at most 1e6"
     )
-    eaacd_threshold: float | None = Field(
-        default=None, ge=0, le=1, description="a number from 0 to 1"
-    )
-    eaacd_flatten: Literal["auto", "on", "off"] = Field(
-        default="auto", description="auto, on or off"
-    )
-    eaacd_gates: Literal["group", "raw"] = Field(default="group", description="group or raw")
-    eaacd_experts: Literal["all", "routed"] = Field(default="all", description="all or routed")
-    eaacd_reliability: Literal["full", "confidence", "consistency", "router"] = Field(
-        default="full", description="full, confidence, consistency or router"
-    )
-    eaacd_entropies: Literal["needed", "always"] = Field(
-        default="needed", description="needed or always"
-    )
-    eaacd_skip: Literal["on", "off"] = Field(default="on", description="on or off")
+    eaacd_threshold: OptionalShare = None
+    eaacd_flatten: Literal["auto", "on", "off"] = "auto"
+    eaacd_gates: Literal["group", "raw"] = "group"
+    eaacd_experts: Literal["all", "routed"] = "all"
+    eaacd_reliability: Literal["full", "confidence", "consistency", "router"] = "full"
+    eaacd_entropies: Literal["needed", "always"] = "needed"
+    eaacd_skip: Literal["on", "off"] = "on"
     eaacd_min_lambda: float = Field(default=0.0, ge=0, le=1, description="a number from 0 to 1")
 
 
@@ -120,10 +114,8 @@ class _Cad(OptionSet):
     cad_alpha: Annotated[float, Field(ge=0, le=_LARGE)] | Literal["adaptive"] = Field(
         default=0.5, description="a number from 0 to 1e6, or adaptive"
     )
-    cad_shadow: Literal["query", "reencode"] = Field(
-        default="query", description="query or reencode"
-    )
-    cad_skip: Literal["on", "off"] = Field(default="off", description="on or off")
+    cad_shadow: Literal["query", "reencode"] = "query"
+    cad_skip: Literal["on", "off"] = "off"
 
 
 class _Cd(OptionSet):
@@ -133,15 +125,15 @@ class _Cd(OptionSet):
 
 
 class _Dola(OptionSet):
-    dola_layers: Literal["low", "high"] = Field(default="low", description="low or high")
+    dola_layers: Literal["low", "high"] = "low"
 
 
 class _End(OptionSet):
-    end_lambda: float = Field(default=1.0, ge=0, le=_LARGE, description="a number from 0 to 1e6")
+    end_lambda: Factor = 1.0
 
 
 class _Scmoe(OptionSet):
-    scmoe_beta: float = Field(default=0.5, ge=0, le=_LARGE, description="a number from 0 to 1e6")
+    scmoe_beta: Factor = 0.5
     scmoe_rank: int = Field(
         default=2, ge=1, le=2**16, description="a whole number from 1 to the number of experts"
     )

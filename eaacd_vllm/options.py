@@ -16,6 +16,7 @@ from eaacd_vllm.declarations import (
     PLAIN,
     Declaration,
     OptionalPath,
+    OptionalShare,
     OptionSet,
     declarations,
 )
@@ -39,7 +40,7 @@ _Index = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 
 class _Shared(OptionSet):
     decoding: MethodName = Field(default=DEFAULT, description=f"one of {', '.join(METHOD_NAMES)}")
-    plausibility: float | None = Field(default=None, ge=0, le=1, description="a number from 0 to 1")
+    plausibility: OptionalShare = None
     score_from: int = Field(default=0, ge=0, lt=2**31, description="a token index, 0 or more")
 
     passage: _Text | Annotated[list[_Text], Field(min_length=1)] | None = Field(
@@ -84,7 +85,7 @@ class StartupOptions(*_STARTUP_SETS, _Amateurs):  # type: ignore[misc]
     """What loads or sizes something, so only `--decoding-config` may set it."""
 
     observers: list[str] = Field(default=[], description="a list of observers' names")
-    self_check: Literal["refuse", "warn"] = Field(default="refuse", description="refuse or warn")
+    self_check: Literal["refuse", "warn"] = "refuse"
     max_reencode_len: int = Field(default=2048, ge=1, description="a whole number above 0")
     max_reencode_tokens: int = Field(default=262_144, ge=1, description="a whole number above 0")
 
@@ -108,7 +109,9 @@ def _validated(model: type[_Model], values: Mapping[str, Any]) -> _Model:
         return model.model_validate(values)
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
-    allowed = model.model_fields[key].description
+    field = model.model_fields[key]
+    choices = ", ".join(map(str, get_args(field.annotation)))
+    allowed = field.description or " or ".join(choices.rsplit(", ", 1))
     raise UserError(f"{key} must be {allowed}, not {reprlib.repr(values[key])}.")
 
 

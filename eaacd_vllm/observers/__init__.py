@@ -10,11 +10,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictInt
 
-from eaacd_vllm.declarations import OptionalPath, OptionSet, installed
+from eaacd_vllm.declarations import OptionalPath, OptionalShare, OptionSet, installed
 from eaacd_vllm.errors import UserError
 
 ENTRY_POINTS = "eaacd_vllm.observers"
 _ROLE = "(system|developer|tool|user|assistant)"
+_Text = Annotated[str, Field(max_length=10_000, description="a text of up to 10,000 characters")]
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,10 @@ class ObserverDeclaration:
 
 
 class _Risk(OptionSet):
-    risk: Literal["off", "report", "decline"] = Field(
-        default="off", description="off, report or decline"
-    )
-    risk_threshold: float | None = Field(
-        default=None, ge=0, le=1, description="a number from 0 to 1"
-    )
-    risk_tool_calls: Literal["judge", "pass"] = Field(default="pass", description="judge or pass")
-    decline_text: str = Field(
-        default="I don't know.", max_length=10_000, description="a text of up to 10,000 characters"
-    )
+    risk: Literal["off", "report", "decline"] = "off"
+    risk_threshold: OptionalShare = None
+    risk_tool_calls: Literal["judge", "pass"] = "pass"
+    decline_text: _Text = "I don't know."
 
 
 class _RiskStartup(OptionSet):
@@ -58,22 +53,14 @@ class _RiskStartup(OptionSet):
 
 
 class _Grounding(OptionSet):
-    grounding: Literal["off", "report", "withhold", "decline"] = Field(
-        default="off", description="off, report, withhold or decline"
-    )
-    grounding_threshold: float | None = Field(
-        default=None, ge=0, le=1, description="a number from 0 to 1"
-    )
+    grounding: Literal["off", "report", "withhold", "decline"] = "off"
+    grounding_threshold: OptionalShare = None
     grounding_roles: str = Field(
         default="system,developer,tool",
         pattern=rf"^({_ROLE}(,{_ROLE})*)?$",
         description="any of system, developer, tool, user and assistant, with commas between",
     )
-    withheld_text: str = Field(
-        default="Part of this answer was left out, since the sources do not support it.",
-        max_length=10_000,
-        description="a text of up to 10,000 characters",
-    )
+    withheld_text: _Text = "Part of this answer was left out, since the sources do not support it."
 
 
 class _GroundingStartup(OptionSet):

@@ -19,5 +19,6 @@ def test_the_server_keeps_its_description_and_its_metrics(server):
     described = server.http.get("/v1/decoding").json()
     described["methods"].remove("cad")  # the recorded server was not asked to offer it
     assert_holds(described, recorded["decoding"])
+    assert "dense" in described["cd_amateur"]
     exposed = server.http.get("/metrics").text
     assert [name for name in recorded["metrics"] if f"\n{name}{{" not in exposed] == []
