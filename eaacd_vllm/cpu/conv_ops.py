@@ -5,7 +5,7 @@ from torch import Tensor
 from eaacd_vllm.cpu.registry import op
 
 
-@op("states")
+@op
 def causal_conv1d_update_cpu_vec(
     x: Tensor,
     states: Tensor,

@@ -1,138 +1,65 @@
-"""Attention. Caches stay [blocks, kv heads, block size, head size]; a latent one has no heads."""
+"""The small layers between the products, in as few calls as each can be.
 
+A product pushes the interpreter out of the CPU's caches, so every call after one is slow.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from eaacd_kernels import fp8
-from eaacd_kernels.dense import dense_attention
-from eaacd_vllm.cpu.in_place import is_read_in_place
-from eaacd_vllm.cpu.registry import op, spans
-
-_FEW_TOKENS = 4  # new in a request; up to here, reading the cache for each beats copying it once
+from eaacd_vllm.cpu.registry import op
 
 
-def _typed(cache: Tensor, kv_dtype: str) -> Tensor:
-    """vLLM keeps an FP8 cache as bytes."""
-    return cache.view(fp8.DTYPES.get(kv_dtype, cache.dtype))
+@op
+def gelu_quick(out: Tensor, x: Tensor) -> None:
+    """Of vision encoders, whose layer looks its kernel up even if it never calls it."""
+    out.copy_(x * (1.702 * x).sigmoid())
 
 
-@op()
-def get_scheduler_metadata(
-    num_reqs: int,
-    heads: int,
-    kv_heads: int,
-    head_size: int,
-    seq_lens: Tensor,
-    dtype: torch.dtype,
-    query_start_loc: Tensor,
-    causal: bool,
-    window: int,
-    isa: str,
-    kv_split: bool,
-    dynamic_causal: Tensor | None,
-    kv_dtype: str,
-) -> Tensor:
-    """The compiled kernel's work plan; PyTorch needs none."""
-    return torch.empty(0)
+def normalise_at_once(stock: Any, norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+    if _is_left_to_vllm(x) or norm.variance_size_override is not None:
+        return stock(norm, x, residual)
+    total = x if residual is None else x + residual
+    normed = torch.from_numpy(_normed(total.numpy(), norm.weight.numpy(), norm.variance_epsilon))
+    return normed if residual is None else (normed, total)
 
 
-@op("key_cache", "value_cache")
-def cpu_attn_reshape_and_cache(
-    key: Tensor,
-    value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    slots: Tensor,
-    isa: str,
-    key_scale: float,
-    value_scale: float,
-    kv_dtype: str,
-) -> None:
-    key_cache, value_cache = _typed(key_cache, kv_dtype), _typed(value_cache, kv_dtype)
-    key = fp8.encode(key, key_cache.dtype, key_scale)
-    value = fp8.encode(value, value_cache.dtype, value_scale)
-    if key_cache.dtype != key.dtype:
-        raise NotImplementedError(f"The CPU platform has no --kv-cache-dtype {kv_dtype}.")
-    block_size = key_cache.shape[2]
-    if len(slots) == 1 and (slot := int(slots)) >= 0:  # a third of the operations
-        block, offset = divmod(slot, block_size)
-        key_cache[block, :, offset], value_cache[block, :, offset] = key[0], value[0]
-        return
-    tokens = (slots >= 0).nonzero().squeeze(1)
-    slots = slots[tokens]
-    blocks, offsets = slots // block_size, slots % block_size
-    key_cache[blocks, :, offsets] = key[tokens]
-    value_cache[blocks, :, offsets] = value[tokens]
+def rotate_at_once(stock: Any, rope: Any, positions: Tensor, query: Tensor, key: Any = None) -> Any:
+    if _is_left_to_vllm(query) or key is None:
+        return stock(rope, positions, query, key)
+    where = (
+        positions.numpy().ravel(),
+        rope.cos_sin_cache.numpy(),
+        rope.head_size,
+        rope.is_neox_style,
+    )
+    return tuple(torch.from_numpy(_rotated(x.numpy(), *where)) for x in (query, key))
 
 
-@op("out")
-def cpu_attention_with_kv_cache(
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    out: Tensor,
-    query_start_loc: Tensor,
-    seq_lens: Tensor,
-    scale: float,
-    causal: bool,
-    alibi: Tensor | None,
-    window: int,
-    block_table: Tensor,
-    soft_cap: float,
-    metadata: Tensor,
-    sinks: Tensor | None,
-    dynamic_causal: Tensor | None,
-    key_scale: float,
-    value_scale: float,
-    kv_dtype: str,
-) -> None:
-    if soft_cap or not causal or alibi is not None or dynamic_causal is not None:
-        raise NotImplementedError("The CPU platform has causal and sliding-window attention only.")
-    # Each request's row, its tokens in the batch, and the keys that they see. Blocks before a
-    # window may have been freed.
-    requests = [
-        (row, start, end, max(0, length - (end - start) - window + 1) if window > 0 else 0, length)
-        for row, (length, start, end) in enumerate(spans(seq_lens, query_start_loc))
-    ]
-    if is_read_in_place(key_cache):
-        from eaacd_vllm.cpu.decode_attention import decode_attention  # Numba is slow to import
-
-        decoding = [
-            (row, token, max(0, stop - window) if window > 0 else 0, stop)
-            for row, start, end, _, length in requests
-            if end - start <= _FEW_TOKENS
-            for token, stop in enumerate(range(length - (end - start) + 1, length + 1), start)
-        ]
-        if decoding:
-            paged = key_cache, value_cache, block_table
-            out.copy_(decode_attention(query, *paged, decoding, scale, sinks))
-        requests = [request for request in requests if request[2] - request[1] > _FEW_TOKENS]
-
-    block_size = key_cache.shape[2]
-    for row, start, end, first_key, length in requests:
-        width, first_query = window if window > 0 else length, length - (end - start)
-        blocks = block_table[row, first_key // block_size : -(-length // block_size)]
-        visible = slice(first_key % block_size, first_key % block_size + length - first_key)
-        keys, values = (
-            cache.index_select(0, blocks).transpose(0, 1).flatten(1, 2)[:, visible]
-            for cache in (key_cache, value_cache)
-        )
-        keys = fp8.decode(_typed(keys, kv_dtype), query.dtype, key_scale)
-        values = fp8.decode(_typed(values, kv_dtype), query.dtype, value_scale)
-        mask = None
-        if end - start > 1:
-            distance = torch.arange(first_query, length)[:, None] - torch.arange(first_key, length)
-            mask = (distance >= 0) & (distance < width)
-        out[start:end] = dense_attention(query[start:end], keys, values, mask, scale, sinks)
+def _is_left_to_vllm(x: Tensor) -> bool:
+    return x.dtype != torch.float32 or torch.compiler.is_compiling()
 
 
-@op("out")
-def mla_decode_kvcache(
-    out: Tensor, query: Tensor, cache: Tensor, scale: float, block_table: Tensor, seq_lens: Tensor
-) -> None:
-    """One token a request. The values are the first columns of the keys."""
-    for row, length in enumerate(seq_lens.tolist()):
-        blocks = block_table[row, : -(-length // cache.shape[1])]
-        keys = cache.index_select(0, blocks).flatten(0, 1)[None, :length]
-        values = keys[..., : out.shape[2]]
-        out[row] = dense_attention(query[row, None], keys, values, None, scale, None)[0]
+@numba.njit(cache=True, fastmath={"reassoc"}, error_model="numpy")
+def _normed(x: NDArray, gains: NDArray, epsilon: float) -> NDArray:
+    rows = x.copy().reshape(-1, len(gains))
+    for row in rows:
+        row *= gains / np.float32(np.sqrt((row * row).sum() / len(row) + epsilon))
+    return rows.reshape(x.shape)
+
+
+@numba.njit(cache=True, boundscheck=True)
+def _rotated(x: NDArray, positions: NDArray, table: NDArray, size: int, halves: bool) -> NDArray:
+    """A head's channels pair up across its `halves`, or else with their neighbours."""
+    heads, pairs = x.copy().reshape(len(positions), -1, size), table.shape[1] // 2
+    for token, position in enumerate(positions):
+        for head in heads[token]:
+            for pair in range(pairs):
+                cos, sin = table[position, pair], table[position, pairs + pair]
+                i, j = (pair, pairs + pair) if halves else (2 * pair, 2 * pair + 1)
+                head[i], head[j] = head[i] * cos - head[j] * sin, head[j] * cos + head[i] * sin
+    return heads.reshape(x.shape)

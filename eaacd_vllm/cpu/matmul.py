@@ -1,77 +1,79 @@
-"""Products with the model's weights, which take most of a step.
+"""Keeps a bfloat16 checkpoint's matrices as they are stored, and multiplies by them."""
 
-With few rows, PyTorch's bfloat16 product is slow: it re-blocks the weight on every call. Packed
-once into oneDNN's own layout, the weight is only read.
-"""
-
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_TYPICAL_ROWS = 32  # oneDNN chooses the layout for these; any number of rows can use it
-_FEW_ROWS = 8  # for each weight; with more, MKL and oneDNN catch up with `few_rows`
-_FEWEST_WEIGHTS = 2**23  # a smaller model would not repay the seconds that Numba compiles for
+from eaacd_vllm.cpu.product import MULTIPLIES_BFLOAT16, STEP, multiply
+from eaacd_vllm.cpu.registry import as_array
 
 
-def can_pack(weight: Tensor) -> bool:
-    return (
-        weight.dtype == torch.bfloat16
-        and torch.backends.mkldnn.is_available()
-        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+def load_as_stored(
+    stock: Any, loader: Any, model_config: Any, model: nn.Module
+) -> Iterator[tuple[str, Tensor]]:
+    """A float32 model's matrices are bfloat16 for as long as all those of its checkpoint are."""
+    from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
+
+    is_reload = any(getattr(layer, "cpu_linear", None) for layer in model.modules())
+    matrices = [
+        weight
+        for layer in ([] if is_reload else model.modules())
+        for name, weight in layer.named_parameters(recurse=False)
+        if name in ("w13_weight", "w2_weight")
+        or (isinstance(layer, ColumnParallelLinear | RowParallelLinear) and weight.ndim == 2)
+        if weight.dtype == torch.float32 and not hasattr(layer, "_cpu_skip_gemm_dispatch")
+    ]
+    for weight in matrices:
+        weight.data = torch.empty_like(weight, dtype=torch.bfloat16)
+    for name, tensor in stock(loader, model_config, model):
+        while matrices and tensor.ndim > 1 and tensor.dtype != torch.bfloat16:
+            weight = matrices.pop()
+            weight.data = weight.float()
+        yield name, tensor
 
 
-def pack(weight: Tensor) -> Tensor:
-    """An opaque copy of a weight [out, in], for `packed_linear`."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
-
-
-def packed_linear(x: Tensor, packed: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
-
-
-def head_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """With few rows and a weight as tall as an LM head, oneDNN is twice as fast as MKL."""
-    if bias is None and x.ndim == 2 and has_few_rows(x, weight[None], 1):
-        return _few_rows(x, weight[None], [0], [len(x)])
-    if weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return packed_linear(x, weight, bias)  # it takes a plain weight too
-    return F.linear(x, weight, bias)
-
-
-def experts_linear(x: Tensor, weights: Tensor, used: list[int], counts: list[int]) -> Tensor:
-    """The next `counts[i]` rows of `x` through the expert `used[i]`."""
-    if has_few_rows(x, weights, len(used)):
-        return _few_rows(x, weights, used, counts)
-    pairs = zip(x.split_with_sizes(counts), used, strict=True)
-    return torch.cat([F.linear(rows, weights[expert]) for rows, expert in pairs])
-
-
-def has_few_rows(x: Tensor, weights: Tensor, used: int) -> bool:
-    """Whether each of the `used` weights meets more than one row on average, but only a few."""
-    is_large = weights.numel() >= _FEWEST_WEIGHTS and weights.is_contiguous()
-    return is_large and weights.dtype == torch.float32 and used < len(x) <= _FEW_ROWS * used
-
-
-def _few_rows(*arguments: Any) -> Tensor:
-    from eaacd_vllm.cpu.few_rows import few_rows_linear  # Numba is slow to import
-
-    return few_rows_linear(*arguments)
-
-
-def prepare_linear(layer: Any, remove_weight: bool) -> None:
-    """Give a loaded layer its `cpu_linear`. vLLM has only an LM head keep its plain weight."""
-    from vllm.config import CompilationMode, get_current_vllm_config
-
-    weight, is_head = layer.weight, not remove_weight
-    layer.cpu_linear = head_linear if is_head else F.linear
-    if weight.is_meta or weight.ndim != 2 or not can_pack(weight):
+def multiply_as_stored(_stock: Any, layer: Any, remove_weight: bool) -> None:
+    """Gives a loaded layer its `cpu_linear`. vLLM has only an LM head keep its weight."""
+    weight, dtype = layer.weight.data, layer.params_dtype
+    if weight.is_meta or weight.ndim != 2 or weight.shape[1] % STEP:
+        layer.weight.data, layer.cpu_linear = weight.to(dtype), F.linear
         return
-    if not is_head and get_current_vllm_config().compilation_config.mode != CompilationMode.NONE:
-        return  # Dynamo cannot trace an opaque tensor
-    packed = pack(weight)
-    layer.cpu_linear = lambda x, _, bias: packed_linear(x, packed, bias)
-    if remove_weight:
-        layer.weight = nn.Parameter(weight.new_empty(0), requires_grad=False)
+    if remove_weight and weight.dtype != dtype:  # some layers round their input to this one's dtype
+        layer.weight = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
+    elif dtype == torch.float32 and (narrow := weight.bfloat16()).float().equal(weight):
+        weight = narrow
+    weights = weight[None]
+
+    def linear(x: Tensor, _stand_in: Tensor, bias: Tensor | None) -> Tensor:
+        out = product(x, weights, None)
+        return (out if bias is None else out + bias).to(x.dtype)
+
+    layer.cpu_linear = linear
+
+
+def product(x: Tensor, weights: Tensor, chosen: Tensor | None) -> Tensor:
+    """Each row of `x` by its `chosen` [T, k] of `weights` [E, out, in], or by the only one.
+
+    `x` has a row for each token, or for each token's choice. The result is float32.
+    """
+    rows = x.shape[:-1] if chosen is None else chosen.shape
+    out = torch.empty(*rows, weights.shape[1], dtype=torch.float32)
+    (_traceable if torch.compiler.is_compiling() else _product)(out, x, weights, chosen)
+    return out
+
+
+def _product(out: Tensor, x: Tensor, weights: Tensor, chosen: Tensor | None) -> None:
+    if not (MULTIPLIES_BFLOAT16 and x.dtype == weights.dtype == torch.bfloat16):
+        x = x.float()
+    _, outputs, inputs = weights.shape
+    rows = as_array(x.contiguous()).reshape(-1, inputs)
+    routes = np.zeros(len(rows), np.int32) if chosen is None else chosen.numpy().ravel()
+    if len(rows):
+        multiply(rows, as_array(weights), routes, out.numpy().reshape(-1, outputs))
+
+
+_traceable = torch.library.custom_op("eaacd::product", _product, mutates_args=["out"])

@@ -16,6 +16,12 @@ if TYPE_CHECKING:  # vllm.config imports this module
 
 DEFAULT_KV_CACHE_BYTES = 1 << 30
 DEFAULT_BLOCK_SIZE = 16
+_ENVIRONMENT = {
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # pinned threads crawl on a busy host
+    # A thread spins through the gap between two products, and sleeps through a longer one.
+    "GOMP_SPINCOUNT": "20000",
+    "THP_MEM_ALLOC_ENABLE": "1",  # PyTorch then asks for huge pages
+}
 
 
 class TorchCpuPlatform(CpuPlatform):
@@ -38,13 +44,21 @@ class TorchCpuPlatform(CpuPlatform):
         return super().get_attn_backend_cls(*args, **kwargs)
 
     @classmethod
+    def opaque_attention_op(cls) -> bool:
+        """An op takes longer to call. A compiler needs one, and so does a latent side pass."""
+        from vllm.config import get_current_vllm_config
+
+        config = get_current_vllm_config()
+        return bool(config.compilation_config.mode or config.model_config.use_mla)
+
+    @classmethod
     def get_device_communicator_cls(cls) -> str:
         return "eaacd_vllm.cpu.communicator.TorchCpuCommunicator"
 
     @classmethod
     def import_kernels(cls) -> None:
         from eaacd_vllm.cpu import (  # noqa: F401
-            activation_ops,
+            attention_ops,
             conv_ops,
             layer_ops,
             moe_ops,
@@ -73,9 +87,8 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        # The engine process inherits these. Pinned or spinning threads crawl on a busy host.
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        for name, value in _ENVIRONMENT.items():  # which the engine's process inherits
+            os.environ.setdefault(name, value)
         parallel = vllm_config.parallel_config
         scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
         executor, caching = parallel.distributed_executor_backend, cache.enable_prefix_caching
@@ -93,12 +106,18 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         """Each worker calls this before it loads the model."""
+        import numba
         from vllm.triton_utils import HAS_TRITON
 
-        from eaacd_vllm.cpu.moe_ops import honour_expert_map
+        from eaacd_vllm.cpu import layer_ops, matmul, moe_ops
 
-        patch(honour_expert_map)
-        patch(multiply_in_pytorch)
+        numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+        patch(matmul.load_as_stored)
+        patch(matmul.multiply_as_stored)
+        patch(moe_ops.run_experts)
+        patch(moe_ops.honour_expert_map)
+        patch(layer_ops.normalise_at_once)
+        patch(layer_ops.rotate_at_once)
         if HAS_TRITON and releases.needs(truncate_in_pytorch.__name__):
             patch(truncate_in_pytorch)
 
@@ -121,12 +140,6 @@ def allow_every_cache_dtype(stock: Any, kv_cache_dtype: str | None) -> bool:
 
 def need_no_instruction_set(_stock: Any, *_args: Any, **_kwargs: Any) -> str:
     return "vec"
-
-
-def multiply_in_pytorch(_stock: Any, *args: Any, **kwargs: Any) -> None:
-    from eaacd_vllm.cpu.matmul import prepare_linear
-
-    prepare_linear(*args, **kwargs)
 
 
 def truncate_in_pytorch(_stock: Any, logits: Tensor, k: Any, p: Any, **_hints: Any) -> Tensor:

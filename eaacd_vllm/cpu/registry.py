@@ -1,4 +1,4 @@
-"""Registers Python functions as the `torch.ops._C` kernels of vLLM's CPU build.
+"""Supplies Python functions as the `torch.ops._C` kernels of vLLM's CPU build.
 
 Names and positional arguments are fixed by vLLM's `_cpu_ops.py`, used here or not.
 """
@@ -6,23 +6,24 @@ Names and positional arguments are fixed by vLLM's `_cpu_ops.py`, used here or n
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.library import Library, infer_schema
 
-_LIBRARY = Library("_C", "FRAGMENT")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+# NumPy and Numba lack the narrow floats, so they get the bits. The sign tells 16-bit ones apart.
+_BITS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+_BITS |= {torch.float8_e4m3fn: torch.uint8, torch.float8_e5m2: torch.uint8}
 
 
-def op(*mutates: str) -> Callable[[_Function], _Function]:
-    """Define the op named after the function, which writes to the arguments in `mutates`."""
+def op(function: _Function) -> _Function:
+    """As a plain attribute: a trip through PyTorch's dispatcher takes longer than most of them."""
+    setattr(torch.ops._C, function.__name__, function)
+    return function
 
-    def register(function: _Function) -> _Function:
-        name = function.__name__
-        _LIBRARY.define(name + infer_schema(function, mutates_args=mutates))
-        _LIBRARY.impl(name, function, "CPU" if mutates else "CompositeExplicitAutograd")
-        return function
 
-    return register
+def as_array(tensor: Tensor) -> NDArray:
+    return (tensor.view(_BITS[tensor.dtype]) if tensor.dtype in _BITS else tensor).numpy()
 
 
 def spans(per_request: Tensor, query_start_loc: Tensor) -> Iterator[tuple[int, int, int]]:

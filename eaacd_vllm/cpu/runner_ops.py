@@ -6,12 +6,12 @@ from torch import Tensor
 from eaacd_vllm.cpu.registry import op, spans
 
 
-@op()
+@op
 def init_cpu_memory_env(nodes: list[int]) -> None:
     """NUMA binding, which is left to the operating system."""
 
 
-@op("out")
+@op
 def gather_block_table_cpu(
     table: Tensor, out: Tensor, slots: Tensor, num_blocks: Tensor, padded_rows: int
 ) -> None:
@@ -20,7 +20,7 @@ def gather_block_table_cpu(
         out[row, :used] = table[slot, :used]
 
 
-@op("out")
+@op
 def compute_slot_mapping_cpu(
     table: Tensor,
     out: Tensor,
@@ -38,7 +38,7 @@ def compute_slot_mapping_cpu(
             out[start:end] = table[slot, at // block_size].long() * block_size + at % block_size
 
 
-@op("out")
+@op
 def prepare_mrope_positions_cpu(
     out: Tensor,
     of_prompts: Tensor,
@@ -57,7 +57,7 @@ def prepare_mrope_positions_cpu(
             out[:, start:end] = at + shifts[slot]
 
 
-@op("input_ids", "next_tokens")
+@op
 def prepare_prefill_inputs_cpu(
     input_ids: Tensor,
     next_tokens: Tensor,
@@ -76,7 +76,7 @@ def prepare_prefill_inputs_cpu(
                 next_tokens[ahead, slot] = tokens[slot, stop + ahead] if stop + ahead < total else 0
 
 
-@op("positions", "seq_lens")
+@op
 def prepare_pos_seq_lens_cpu(
     slots: Tensor, query_start_loc: Tensor, computed: Tensor, positions: Tensor, seq_lens: Tensor
 ) -> None:
@@ -87,7 +87,7 @@ def prepare_pos_seq_lens_cpu(
         positions[start:end] = torch.arange(done, done + end - start)
 
 
-@op("input_ids")
+@op
 def combine_sampled_and_draft_tokens_cpu(
     input_ids: Tensor,
     slots: Tensor,
@@ -109,7 +109,7 @@ def combine_sampled_and_draft_tokens_cpu(
     return last
 
 
-@op("computed", "last_sampled", "counts", "tokens", "total_len")
+@op
 def post_update_cpu(
     slots: Tensor,
     computed: Tensor,
@@ -137,7 +137,7 @@ def post_update_cpu(
         computed[slot] -= num_rejected[row]
 
 
-@op()
+@op
 def get_prompt_logprobs_token_ids_cpu(
     num_tokens: int, query_start_loc: Tensor, slots: Tensor, computed: Tensor, tokens: Tensor
 ) -> Tensor:

@@ -22,7 +22,7 @@ def gumbel_noise(
     return torch.stack([_noise(seed, position, vocab).float() for seed, position in pairs])
 
 
-@op()
+@op
 def gumbel_sample_cpu(
     logits: Tensor,
     slots: Tensor,
@@ -42,7 +42,7 @@ def gumbel_sample_cpu(
     return sampled
 
 
-@op("logits")
+@op
 def apply_logit_bias_cpu(
     logits: Tensor,
     slots: Tensor,

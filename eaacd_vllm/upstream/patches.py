@@ -233,7 +233,7 @@ PATCHES = {
         f"{_LAYERS}.fused_moe.routed_experts:RoutedExperts._get_quant_method",
         takes="prefix quant_config moe_config",
     ),
-    # cpu/platform.py and cpu/moe_ops.py
+    # cpu/
     "allow_any_block_size": _at(
         f"{_CPU_ATTENTION}:CPUAttentionBackend.get_supported_kernel_block_sizes", takes="..."
     ),
@@ -241,13 +241,26 @@ PATCHES = {
         f"{_CPU_ATTENTION}:CPUAttentionBackend.supports_kv_cache_dtype", takes="kv_cache_dtype"
     ),
     "need_no_instruction_set": _at(f"{_CPU_ATTENTION}:_get_attn_isa", takes="..."),
-    "multiply_in_pytorch": _at(
+    "load_as_stored": _at(
+        "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.get_all_weights",
+        takes="model_config model",
+    ),
+    "multiply_as_stored": _at(
         f"{_LAYERS}.utils:dispatch_cpu_unquantized_gemm",
         f"{_LAYERS}.vocab_parallel_embedding:dispatch_cpu_unquantized_gemm",
         takes="layer remove_weight",
     ),
     "truncate_in_pytorch": _at(
         "vllm.v1.sample.ops.topk_topp_sampler:apply_top_k_top_p_triton", takes="logits k p ..."
+    ),
+    "normalise_at_once": _at(f"{_LAYERS}.layernorm:RMSNorm.forward_native", takes="x residual"),
+    "rotate_at_once": _at(
+        f"{_LAYERS}.rotary_embedding.base:RotaryEmbedding.forward_native",
+        takes="positions query key",
+    ),
+    "run_experts": _at(
+        f"{_LAYERS}.fused_moe.unquantized_fused_moe_method:UnquantizedFusedMoEMethod.forward_native",
+        takes="layer x topk_weights topk_ids ...",
     ),
     "honour_expert_map": _at(
         f"{_LAYERS}.fused_moe.experts.cpu_moe:CPUUnquantizedExperts.apply",

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -17,24 +18,21 @@ def cluster_torch(distance: Tensor, present: Tensor, groups: Tensor) -> Tensor:
 
     Merges until `groups` [R] remain. `distance` [R, K, K] must be exactly symmetric.
     """
-    rows, experts = present.shape
-    row = torch.arange(rows, device=present.device)
-    expert = torch.arange(experts, device=present.device)
-    pairs = present[:, :, None] & present[:, None, :] & (expert[:, None] != expert)
-    distance = distance.masked_fill(~pairs, math.inf)
-    leader = torch.where(present, expert, -1)
-    size = torch.ones_like(distance[:, 0])
-    merges = present.sum(-1) - groups
-    for step in range(int(merges.max())):
-        closest = distance.flatten(1).argmin(-1)  # the first minimum, so i < j
-        i, j = closest // experts, closest % experts
-        size_i, size_j = size[row, i, None], size[row, j, None]
-        merged = (size_i * distance[row, i] + size_j * distance[row, j]) / (size_i + size_j)
-        distance[row, i] = distance[row, :, i] = merged
-        distance[row, j] = distance[row, :, j] = math.inf
-        size[row, i] = (size_i + size_j)[:, 0]
-        leader = torch.where((leader == j[:, None]) & (step < merges)[:, None], i[:, None], leader)
-    return leader.int()
+    pairs = present[:, :, None] & present[:, None, :] & ~torch.eye(present.shape[1]).to(present)
+    # In NumPy, whose many small calls take a fifth of PyTorch's time.
+    distances = distance.masked_fill(~pairs, math.inf).cpu().numpy()
+    leaders = np.where(present.cpu().numpy(), np.arange(present.shape[1], dtype=np.int32), -1)
+    merges = (present.sum(-1) - groups).int().tolist()
+    for apart, leader, count in zip(distances, leaders, merges, strict=True):
+        size = [1] * len(leader)
+        for _ in range(count):
+            i, j = divmod(int(apart.argmin()), len(leader))  # the first minimum, so i < j
+            merged = (size[i] * apart[i] + size[j] * apart[j]) / (size[i] + size[j])
+            apart[i] = apart[:, i] = merged
+            apart[j] = apart[:, j] = math.inf
+            size[i] += size[j]
+            leader[leader == j] = i
+    return torch.from_numpy(leaders).to(distance.device)
 
 
 # Merging the closest pair i < j:  d(i ∪ j, k) = (|i|·d(i, k) + |j|·d(j, k)) / (|i| + |j|)

@@ -9,22 +9,14 @@ import torch
 from eaacd_kernels import dense
 from eaacd_kernels.masked_attention import masked_attention_torch
 from eaacd_kernels.paged import PagedKV
+from eaacd_vllm.cpu.attention_ops import cpu_attention_with_kv_cache
 from eaacd_vllm.cpu.decode_attention import shadow_attention
-from eaacd_vllm.cpu.layer_ops import cpu_attention_with_kv_cache
 
 SCALE = 0.4
 SINKS = torch.arange(-2.0, 10, 2)
 each_dtype = pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)]
 )
-
-
-@pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
 
 
 @each_dtype
@@ -35,9 +27,7 @@ def two_threads():
     [[(1, 1)], [(1, 80), (7, 40), (1, 33), (3, 3)], [(1, 3000), (1, 17)]],
     ids=["first token", "mixed", "long"],
 )
-def test_attention(
-    two_threads, dtype, tolerance, kv_heads, size, block_size, window, sinks, requests
-):
+def test_attention(dtype, tolerance, kv_heads, size, block_size, window, sinks, requests):
     torch.manual_seed(0)
     new, lengths = zip(*requests, strict=True)
     starts, blocks = np.cumsum([0, *new]).tolist(), math.ceil(max(lengths) / block_size)

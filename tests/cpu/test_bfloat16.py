@@ -1,4 +1,4 @@
-"""A bfloat16 server, whose weights are packed, against the float32 reference."""
+"""A bfloat16 server against the float32 reference."""
 
 import numpy as np
 import pytest

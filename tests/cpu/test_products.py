@@ -9,11 +9,14 @@ import torch
 import torch.nn.functional as F
 
 from eaacd_vllm.cpu import moe_ops
-from eaacd_vllm.cpu.matmul import has_few_rows, head_linear, prepare_linear
+from eaacd_vllm.cpu.matmul import multiply_as_stored, product
 from tests.support.server import environment
 
-TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 3e-2}
-each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+FLOAT, BRAIN, HALF = torch.float32, torch.bfloat16, torch.float16
+TOLERANCE = {FLOAT: 1e-6, BRAIN: 1e-2, HALF: 1e-3}
+each_dtype = pytest.mark.parametrize(
+    ("dtype", "stored"), [(FLOAT, FLOAT), (FLOAT, BRAIN), (BRAIN, BRAIN), (HALF, HALF)], ids=str
+)
 
 
 def weights(*shape, dtype):
@@ -26,44 +29,50 @@ def assert_close(ours, exact):
     assert (ours - exact).norm() <= TOLERANCE[ours.dtype] * exact.norm()
 
 
+def loaded(weight, dtype, is_head=False):
+    layer = SimpleNamespace(weight=torch.nn.Parameter(weight, False), params_dtype=dtype)
+    multiply_as_stored(None, layer, remove_weight=not is_head)
+    return layer
+
+
 @each_dtype
-@pytest.mark.parametrize("rows", [(0,), (1,), (300,), (3, 5)], ids=str)
-def test_the_head_projects_any_rows_and_keeps_its_weight(dtype, rows):
-    weight, bias = weights(2500, 70, dtype=dtype), weights(2500, dtype=dtype)
-    head = SimpleNamespace(weight=weight.clone())
-    prepare_linear(head, remove_weight=False)
-    x = weights(*rows, 140, dtype=dtype)[..., ::2]
-    exact = F.linear(x.double(), weight.double(), bias.double())
-    assert_close(head.cpu_linear(x, head.weight, bias), exact)
+@pytest.mark.parametrize("rows", [(0,), *((n,) for n in range(1, 8)), (301,), (3, 5)], ids=str)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 32), (203, 96), (10, 70)])
+def test_a_layer_takes_any_shape(dtype, stored, rows, outputs, inputs):
+    weight, bias = weights(outputs, inputs, dtype=stored), weights(outputs, dtype=dtype) + 1
+    layer = loaded(weight, dtype)
+    x = weights(*rows, 2 * inputs, dtype=dtype)[..., ::2]
+    ours = layer.cpu_linear(x, layer.weight, bias)
+    assert ours.dtype == layer.weight.dtype == dtype
+    assert_close(ours, F.linear(x.double(), weight.double(), bias.double()))
+
+
+@pytest.mark.parametrize("stored", [FLOAT, BRAIN], ids=str)
+def test_a_head_keeps_its_weight_and_loses_no_digit(stored):
+    weight, x = weights(2500, 64, dtype=stored).float(), weights(3, 64, dtype=FLOAT)
+    head = loaded(weight.clone(), FLOAT, is_head=True)
     assert torch.equal(head.weight, weight)
-
-
-@pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("rows", [2, 5])
-def test_a_large_head_projects_a_few_rows_in_our_own_loop(rows, threads, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    weight, x = weights(8203, 1027, dtype=torch.float32), weights(rows, 1027, dtype=torch.float32)
-    assert has_few_rows(x, weight[None], 1)
-    assert_close(head_linear(x, weight), F.linear(x.double(), weight.double()))
+    assert_close(head.cpu_linear(x, head.weight, None), F.linear(x.double(), weight.double()))
 
 
 @each_dtype
-@pytest.mark.parametrize(
-    ("rows", "size", "inner"),
-    [(1, 96, 32), (2, 96, 32), (40, 96, 32), (1, 576, 512), (1, 640, 450), (5, 1702, 830)],
-)
-@pytest.mark.parametrize("skip_weighting", [False, True])
-def test_experts(dtype, rows, size, inner, skip_weighting):
-    gate_up, down = weights(6, 2 * inner, size, dtype=dtype), weights(6, size, inner, dtype=dtype)
-    x = weights(rows, size, dtype=dtype) * 10
-    gates, chosen = weights(rows, 6, dtype=torch.float32).softmax(-1).topk(3)
+def test_a_row_s_result_does_not_depend_on_its_batch(dtype, stored):
+    stack, x = weights(5, 130, 256, dtype=stored), weights(23, 256, dtype=dtype)
+    chosen = weights(23, 5, dtype=FLOAT).topk(2).indices.int()
+    alone = [product(x[i, None], stack, chosen[i, None]) for i in range(len(x))]
+    assert torch.equal(product(x, stack, chosen), torch.cat(alone))
 
-    prepared = [torch.empty_like(gate_up), torch.empty_like(down)]
-    for weight, out in zip((gate_up, down), prepared, strict=True):
-        moe_ops.prepack_moe_weight(weight, out, "vec")
+
+@each_dtype
+@pytest.mark.parametrize(("rows", "size", "inner"), [(0, 32, 32), (1, 96, 32), (40, 544, 160)])
+@pytest.mark.parametrize("skip_weighting", [False, True])
+def test_experts(dtype, stored, rows, size, inner, skip_weighting):
+    gate_up, down = weights(6, 2 * inner, size, dtype=stored), weights(6, size, inner, dtype=stored)
+    x = weights(rows, size, dtype=dtype) * 10
+    gates, chosen = weights(rows, 6, dtype=FLOAT).softmax(-1).topk(3)
     out = torch.empty_like(x)
     moe_ops.cpu_fused_moe(
-        out, x, *prepared, None, None, gates, chosen.int(), skip_weighting, "silu", "vec"
+        out, x, gate_up, down, None, None, gates, chosen.int(), skip_weighting, "silu", "vec"
     )
 
     gate, up = torch.einsum("td,tkid->tki", x.double(), gate_up[chosen].double()).chunk(2, -1)
@@ -71,20 +80,9 @@ def test_experts(dtype, rows, size, inner, skip_weighting):
     assert_close(out, (each if skip_weighting else each * gates[..., None]).sum(1))
 
 
-def test_on_a_cpu_without_bfloat16_instructions():
+@pytest.mark.skipif(not torch.cpu._is_avx512_supported(), reason="the tests above were on AVX2")
+def test_on_avx2_alone():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    command += ["-k", "torch.bfloat16"]
-    env = environment({"ONEDNN_MAX_CPU_ISA": "AVX2"})
-    run = subprocess.run(command, env=env, capture_output=True, text=True)
+    env = environment({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"})
+    run = subprocess.run([*command, "-k", "not avx2"], env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-6000:]
-
-
-def test_small_experts_do_not_pay_for_importing_numba():
-    program = """
-import sys, torch
-from eaacd_vllm.cpu import moe_ops
-weight = torch.ones(2, 64, 64, dtype=torch.bfloat16)
-moe_ops.prepack_moe_weight(weight, torch.empty_like(weight), "vec")
-print("numba" in sys.modules)
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

@@ -206,11 +206,18 @@ def build_checkpoint(name, path, **overrides):
         torch.manual_seed(0)
         if name in NATIVE:
             prefix, changes = NATIVE[name]
-            _random_model(prefix, copy.deepcopy(COMMON | changes | overrides)).save_pretrained(path)
+            model = _random_model(prefix, copy.deepcopy(COMMON | changes | overrides))
+            model.to(_stored_dtype(name)).save_pretrained(path)
         else:
             _write_by_hand(COMMON | BY_HAND[name] | overrides, path)
     _byte_tokenizer().save_pretrained(path)
     return path
+
+
+def _stored_dtype(name):
+    """bfloat16, as real checkpoints are. Recorded replies depend on the float32 ones."""
+    in_float32 = name.partition("-")[0] in ("qwen", "dense")
+    return torch.float32 if in_float32 else torch.bfloat16
 
 
 def _random(*shape, gain=1.0):
@@ -253,7 +260,8 @@ def _write_by_hand(config, path):
         tensors = {name: weight for name, weight in tensors.items() if not name.startswith(mlp)}
         block = _deepseek_block if config["model_type"] == "deepseek" else _llama_moe_block
         tensors |= {mlp + name: weight for name, weight in block(config, layer).items()}
-    (path / "config.json").write_text(json.dumps(config | {"torch_dtype": "float32"}))
+    tensors = {name: weight.bfloat16() for name, weight in tensors.items()}
+    (path / "config.json").write_text(json.dumps(config | {"torch_dtype": "bfloat16"}))
     if config["model_type"] == "deepseek":
         save_file(tensors, path / "model.safetensors")
         (path / "configuration_deepseek.py").write_text(DEEPSEEK_REMOTE_CODE)
