@@ -24,7 +24,8 @@ def normalise_at_once(stock: Any, norm: Any, x: Tensor, residual: Tensor | None 
     if _is_left_to_vllm(x) or norm.variance_size_override is not None:
         return stock(norm, x, residual)
     total = x if residual is None else x + residual
-    normed = torch.from_numpy(_normed(total.numpy(), norm.weight.numpy(), norm.variance_epsilon))
+    gains = norm.weight.data.numpy()
+    normed = torch.from_numpy(_normed(total.numpy(), gains, norm.variance_epsilon))
     return normed if residual is None else (normed, total)
 
 

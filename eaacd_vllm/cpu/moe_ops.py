@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eaacd_vllm.cpu.matmul import product
 from eaacd_vllm.cpu.registry import op
+from eaacd_vllm.cpu.weights import product
 
 
 @op

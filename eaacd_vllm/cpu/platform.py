@@ -109,11 +109,11 @@ class TorchCpuPlatform(CpuPlatform):
         import numba
         from vllm.triton_utils import HAS_TRITON
 
-        from eaacd_vllm.cpu import layer_ops, matmul, moe_ops
+        from eaacd_vllm.cpu import layer_ops, moe_ops, weights
 
         numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
-        patch(matmul.load_as_stored)
-        patch(matmul.multiply_as_stored)
+        patch(weights.load_as_stored)
+        patch(weights.multiply_as_stored)
         patch(moe_ops.run_experts)
         patch(moe_ops.honour_expert_map)
         patch(layer_ops.normalise_at_once)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from eaacd_vllm.errors import UserError
-from eaacd_vllm.methods.base import Contrast, Method, Rows, Shape, jensen_shannon, uncertainty
+from eaacd_vllm.methods.base import Contrast, Method, Rows, Shape, uncertainty
 from eaacd_vllm.options import Options
 
 
@@ -19,6 +20,12 @@ def even_layers(shape: Shape, half: str) -> list[int]:
     ]
 
 
+def _overlap(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """2·(ln 2 − their Jensen-Shannon divergence), which for early layers would round to ln 2."""
+    apart = log_p - log_q
+    return (log_p.exp() * F.softplus(-apart) + log_q.exp() * F.softplus(apart)).sum(-1)
+
+
 class Dola(Method):
     def __call__(self, rows: Rows, settings: Tensor, variant: str) -> Contrast:
         def log_probabilities(hidden: Tensor) -> Tensor:
@@ -27,8 +34,8 @@ class Dola(Method):
         z = rows.head.project(rows.hidden)
         log_p = z.float().log_softmax(-1)
         early = torch.stack([rows.residual(j) for j in even_layers(self.shape, variant)])
-        divergence = torch.stack([jensen_shannon(log_p, log_probabilities(h)) for h in early])
-        chosen = early.take_along_dim(divergence.argmax(0)[None, :, None], 0)[0]  # [R, D]
+        overlaps = torch.stack([_overlap(log_p, log_probabilities(h)) for h in early])
+        chosen = early.take_along_dim(overlaps.argmin(0)[None, :, None], 0)[0]  # [R, D]
         return Contrast(log_p - log_probabilities(chosen), z, uncertainty(z))
 
     def variant(self, options: Options) -> str:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from eaacd_vllm.cpu import moe_ops
-from eaacd_vllm.cpu.matmul import multiply_as_stored, product
+from eaacd_vllm.cpu.weights import multiply_as_stored, product
 from tests.support.server import environment
 
 FLOAT, BRAIN, HALF = torch.float32, torch.bfloat16, torch.float16

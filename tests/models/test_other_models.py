@@ -28,11 +28,11 @@ NO_SHADOW = {"eaacd_shadow": "none"}
 def test_a_real_dense_model():
     reference = Reference(SMOL)
     prompt = AutoTokenizer.from_pretrained(SMOL).encode("Note: Lyon is the capital. The capital is")
-    # Its early layers are all as far from the last as can be, so DoLa often meets a near-tie.
+    # Its early layers are all as far from the last as can be, which DoLa must still tell apart.
     with offline(SMOL, "cad,dola") as engine:
         for options in ({"decoding": "cad", "passage_tokens": [2, 7]}, {"decoding": "dola"}):
             assert_matches_reference(
-                engine, reference, prompt, options, new_tokens=2, most_excused=3
+                engine, reference, prompt, options, new_tokens=2, most_excused=0
             )
     refusal = f"eaacd needs a mixture of experts, and {SMOL} is dense; give --decoding any of "
     with (

@@ -111,6 +111,7 @@ def install():
     from vllm.v1.worker.cpu.model_runner import CPUModelRunner
     from vllm.v1.worker.cpu_worker import CPUWorker
 
+    from eaacd_vllm.cpu import layer_ops, weights
     from eaacd_vllm.cpu.platform import TorchCpuPlatform
 
     if torch.cuda.CUDAGraph is Graph:
@@ -129,6 +130,8 @@ def install():
         config.scheduler_config.async_scheduling = wanted
 
     TorchCpuPlatform.check_and_update_config = staticmethod(keep_async_scheduling)
+    # A tape sees only PyTorch's operations, as a compiler does.
+    layer_ops._is_left_to_vllm, weights._product = lambda x: True, weights._traceable
     _record_launches()
     vars(torch.cuda).update(CUDAGraph=Graph, graph=_capture, graph_pool_handle=object)
     torch_utils.weak_ref_tensor = _weak_reference

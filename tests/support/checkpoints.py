@@ -215,9 +215,8 @@ def build_checkpoint(name, path, **overrides):
 
 
 def _stored_dtype(name):
-    """bfloat16, as real checkpoints are. Recorded replies depend on the float32 ones."""
-    in_float32 = name.partition("-")[0] in ("qwen", "dense")
-    return torch.float32 if in_float32 else torch.bfloat16
+    """bfloat16, as real checkpoints are. Recorded replies and near-ties depend on the others."""
+    return torch.float32 if name.startswith(("qwen", "granite", "dense")) else torch.bfloat16
 
 
 def _random(*shape, gain=1.0):

@@ -62,6 +62,7 @@ def _load(path):
         tensors = load_file(Path(path) / "model.safetensors")
     else:
         tensors = torch.load(Path(path) / "pytorch_model.bin")
+    tensors = {name: weight.float() for name, weight in tensors.items()}
     llama = {key: value for key, value in config.items() if key not in ("model_type", "auto_map")}
     model = LlamaForCausalLM(LlamaConfig(**llama, attn_implementation="eager"))
     model.load_state_dict(tensors, strict=False)
