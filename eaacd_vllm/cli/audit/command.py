@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
     parse_options(options)
     if args.url and args.checker:
         raise UserError("--url uses the server's checker: leave out --checker, or --url.")
-    system = args.system and flags.text_or_file("--system", args.system, warn)
+    system = args.system and flags.text_or_file("--system", args.system)
     log = LogReader(dict(args.column or ()), system, args.encoding, warn).read(args.log)
     with ExitStack() as stack:
         judge: Judge

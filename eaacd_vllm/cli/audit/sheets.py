@@ -49,9 +49,7 @@ class Sheets:
                 raise UserError(f"{error} {path} is left as it is.") from None
         if copy:
             self._take(copy, sheet.rows_of(copy))
-        # These are sheets that were set aside. Their marks count where there is no later one.
-        kept = folder.glob("items-marked-*.csv")
-        for path in sorted(kept, key=lambda path: (len(path.name), path.name), reverse=True):
+        for path in reversed(sheet.set_aside(folder)):  # theirs count where there is no later mark
             try:
                 self._take(path, sheet.rows_of(path), only_unmarked=True)
             except UserError as error:

@@ -49,6 +49,7 @@ class ServerInfo:
     defaults: Json  # empty on a server started without --decoding
     dtype: str | None = None  # unknown without --decoding
     fingerprint: str | None = None  # of the checkpoint's weights
+    amateur: str | None = None  # the second model of `cd`
     risk_layers: tuple[int, ...] = ()  # whose hidden states the explain route gives
     observers: dict[str, Json] = field(default_factory=dict, hash=False)  # on offer, by name
 
@@ -59,10 +60,12 @@ class Origin(NamedTuple):
     dtype: str | None
     build: str | None  # vLLM's `system_fingerprint`, a hash of its version and configuration
     weights: str | None = None  # the checkpoint's fingerprint
+    amateur: str | None = None
 
     def stored(self) -> Json:
         """Under the keys of journals and results."""
-        return {"dtype": self.dtype, "fingerprint": self.build, "weights": self.weights}
+        models = {"weights": self.weights, "amateur": self.amateur}
+        return {"dtype": self.dtype, "fingerprint": self.build} | models
 
 
 class Client:
@@ -106,6 +109,7 @@ class Client:
             *(name, offer["model"], length, offer["methods"], offer["defaults"]),
             dtype=offer["dtype"],
             fingerprint=offer["fingerprint"],
+            amateur=offer["cd_amateur"],
             risk_layers=tuple(offer["risk_layers"] or ()),
             observers=offer["observers"],
         )
@@ -113,7 +117,8 @@ class Client:
     @cached_property
     def origin(self) -> Origin:
         reply = self.complete(prompt="Hi", max_tokens=1, vllm_xargs={"decoding": "plain"})
-        return Origin(self.info.dtype, reply.get("system_fingerprint"), self.info.fingerprint)
+        info = self.info
+        return Origin(info.dtype, reply.get("system_fingerprint"), info.fingerprint, info.amateur)
 
     def require(self, method: str) -> None:
         """Stock vLLM ignores unknown `vllm_xargs`: it would answer plainly under any name."""

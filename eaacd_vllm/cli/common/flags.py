@@ -8,7 +8,6 @@ from decimal import Decimal
 from pathlib import Path
 
 from eaacd_vllm.cli.common import files
-from eaacd_vllm.cli.common.terminal import Warn
 from eaacd_vllm.errors import UserError
 
 _ADVICE = "Save it as UTF-8."
@@ -63,12 +62,12 @@ def read_prompt(argument: str) -> str:
     return argument
 
 
-def text_or_file(flag: str, given: str, warn: Warn) -> str:
+def text_or_file(flag: str, given: str) -> str:
     """The value of a flag that takes TEXT or @FILE."""
     if given.startswith("@"):
         given = files.read_text(Path(given[1:]).expanduser(), advice=_ADVICE)
     elif given.lower().endswith((".txt", ".md")) and len(given.split()) == 1:
-        warn(f"{flag} sends the text {given!r} itself; write @{given} to send the file.")
+        raise UserError(f"{flag} would send the name {given!r} as text: write @{given} instead.")
     if not given.strip():
         raise UserError(f"The text of {flag} is empty.")
     return given.strip()

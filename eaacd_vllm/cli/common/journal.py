@@ -40,6 +40,7 @@ class _Entry(BaseModel):
     dtype: str | None = None
     fingerprint: str | None = None  # `Origin.build`
     weights: str | None = None
+    amateur: str | None = None
 
 
 class _Generated(_Entry):
@@ -92,9 +93,9 @@ def key_of(*request: object) -> str:
 
 
 class Journal:
-    """A run never mixes the replies of two servers. Those of other weights or another dtype are
-    left unused. Those of a server that differed in another way can be reported again, but not
-    added to."""
+    """A run never mixes the replies of two servers. Those of other weights, another amateur or
+    another dtype are left unused. Those of a server that differed in another way can be reported
+    again, but not added to."""
 
     def __init__(self, folder: Path, origin: Origin, warn: Warn = warn) -> None:
         self.path, self._origin = folder / "journal.jsonl", origin
@@ -124,6 +125,8 @@ class Journal:
                 ) from None
             if stored.weights and origin.weights and stored.weights != origin.weights:
                 others.add("of other weights")
+            elif stored.amateur and origin.amateur and stored.amateur != origin.amateur:
+                others.add(f"of a server whose cd_amateur was {stored.amateur}")
             elif stored.dtype and origin.dtype and stored.dtype != origin.dtype:
                 others.add(f"in {stored.dtype}, and the server runs in {origin.dtype}")
             else:

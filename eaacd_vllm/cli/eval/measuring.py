@@ -30,9 +30,7 @@ class Measurement:
     def __init__(self, client: Client, args: argparse.Namespace, folder: Path) -> None:
         self.client, self.args, self.folder = client, args, folder
         self.warn = Warnings()
-        self.system = (
-            None if args.system is None else text_or_file("--system", args.system, self.warn)
-        )
+        self.system = None if args.system is None else text_or_file("--system", args.system)
         self.marks = sheet.load_marks(folder, args.marks)
         self.judge = args.judge and Judge(args.judge, args.judge_model, args.judge_api_key)
         self.graders: dict[str, Grader] = {}  # by task; the text of the others is matched

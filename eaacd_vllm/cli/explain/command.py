@@ -10,7 +10,6 @@ from rich.console import Console
 from eaacd_vllm.cli.common import files
 from eaacd_vllm.cli.common.client import Client, Json, add_server_arguments
 from eaacd_vllm.cli.common.flags import read_prompt, text_or_file
-from eaacd_vllm.cli.common.terminal import warn
 from eaacd_vllm.cli.explain import page, terminal
 from eaacd_vllm.cli.explain.comparison import compare
 from eaacd_vllm.errors import UserError
@@ -56,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
 
     method = args.method or ("cad" if args.passage else "eaacd")
     if args.passage:
-        passages = [text_or_file("--passage", given, warn) for given in args.passage]
+        passages = [text_or_file("--passage", given) for given in args.passage]
         prompt = "\n\n".join([*(text for text in passages if text not in prompt), prompt])
         options["passage"] = passages
 

@@ -92,17 +92,26 @@ def _mark(row: Record, column: str, spellings: Mapping[str, Grade]) -> Grade | N
     return spellings.get(written)
 
 
-def load_marks(
-    folder: Path, others: Path | None, spellings: Mapping[str, Grade] = SPELLINGS
-) -> Marks:
-    """Those in the sheet that this run will replace, then those of `--marks`."""
-    found: Marks = {}
-    if (folder / NAME).is_file():
+def set_aside(folder: Path) -> list[Path]:
+    """The sheets with marks or notes that earlier runs replaced, oldest first."""
+    return sorted(folder.glob("items-marked-*.csv"), key=lambda path: (len(path.name), path.name))
+
+
+def load_marks(folder: Path, others: Path | None = None) -> Marks:
+    """An evaluation's. The latest sheet that lists a reply says how it is marked, so a mark
+    outlives a run that left its reply out. Those of `--marks` come last."""
+    found: dict[str, Grade] = {}
+    for path in filter(Path.is_file, [*set_aside(folder), folder / NAME]):
         try:
-            found = marks_in(rows_of(folder / NAME), spellings)
+            marks = marks_in(rows := rows_of(path))
         except UserError as error:
+            if path.name != NAME:
+                continue  # it may have been set aside because it cannot be read
             raise UserError(f"{error} Mend or move it, or choose another --output.") from None
-    return {**found, **marks_in(rows_of(others), spellings)} if others else found
+        for row in rows:
+            found.pop(row.prose("key")[1:], None)
+        found |= marks
+    return {**found, **marks_in(rows_of(others))} if others else found
 
 
 def write_rows(

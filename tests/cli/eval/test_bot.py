@@ -121,6 +121,19 @@ def test_marks_are_read_back_and_never_lost(bot, tmp_path, capsys):
         assert message in capsys.readouterr().err
 
 
+def test_a_mark_outlives_a_run_without_its_reply_until_it_is_taken_back(bot, tmp_path):
+    def mark_all(mark):
+        save([row | {"your mark": mark} for row in sheet(out)], out / "items.csv")
+
+    out = tmp_path / "out"
+    bot()
+    mark_all("right")
+    bot("--limit", 1)
+    assert "6 replies count as they were marked" in bot().out
+    mark_all("")
+    assert "as they were marked" not in bot().out
+
+
 def test_a_stop_ends_the_reply_and_is_no_cut(bot, replies, tmp_path):
     letter = next(iter(replies))
     bot("--stop", letter, letter.upper())
@@ -166,6 +179,14 @@ def test_replies_of_other_weights_under_the_same_name_are_not_used(tmp_path):
     assert not Journal(tmp_path, Origin("float32", "vllm-a", "retrained"), warnings.append)["k"]
     assert "replies of other weights" in warnings[0]
     assert Journal(tmp_path, Origin("float32", "vllm-a", "before"), pytest.fail)["k"]
+
+
+def test_replies_from_beside_another_amateur_are_not_used(client, tmp_path):
+    assert client.origin.amateur
+    Journal(tmp_path, client.origin).add("k", facts=[])
+    warnings = []
+    assert not Journal(tmp_path, client.origin._replace(amateur="other"), warnings.append)["k"]
+    assert f"cd_amateur was {client.origin.amateur}" in warnings[0]
 
 
 @pytest.mark.parametrize("earlier", [Origin("float32", "vllm-a"), Origin(None, None)], ids=str)
@@ -219,6 +240,8 @@ def test_a_journal_entry_of_the_wrong_shape_is_refused(tmp_path, rest):
         (["--column", "topic=x"], "ROLE is one of"),
         (["--encoding", "hex"], "is no encoding"),
         (["--system", "@absent.txt"], "Cannot read absent.txt"),
+        (["--system", "prompt.txt"], "write @prompt.txt"),
+        (["--template", "{question} {corect}"], "is it {correct}?"),
         (["--system", " "], "--system is empty"),
         (["--system", "x", "--max-context", 9], "would cut into the chat template"),
     ],

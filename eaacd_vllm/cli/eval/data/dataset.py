@@ -1,5 +1,6 @@
 """Loads a task's items, from its public home or from --data, and draws the sample."""
 
+import difflib
 import itertools
 import random
 from collections import defaultdict
@@ -147,6 +148,8 @@ def _with_cells(task: Task, rows: list[Record], items: list[Item], warn: Warn) -
         warn("--template puts the answer into the prompt.")
     for name, written in wanted.items():
         if name not in (*sources, "question") and not (name == "passage" and passages):
+            if meant := difflib.get_close_matches(name, sources, n=1, cutoff=0.8):
+                raise UserError(f"{written} in --template names no column: is it {{{meant[0]}}}?")
             warn(f"{written} in --template names no column, so it is sent as it is.")
     names = [name for name in wanted if name in sources and name != "question"]
     if names == ["passage"] and all(item.passage for item in items):

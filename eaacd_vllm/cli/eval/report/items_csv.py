@@ -40,7 +40,5 @@ def _rows(task: TaskResult, marks: Marks) -> Iterator[list[object]]:
 def write(tasks: Sequence[TaskResult], folder: Path, warn: Warn) -> None:
     marks: Marks = {}
     with suppress(UserError):  # a sheet that cannot be read is kept beside the new one
-        marks = sheet.load_marks(
-            folder, None
-        )  # any that were saved during this run count next time
+        marks = sheet.load_marks(folder)  # any that were saved during this run count next time
     sheet.write_rows(HEADERS, (row for task in tasks for row in _rows(task, marks)), folder, warn)
