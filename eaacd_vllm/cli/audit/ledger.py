@@ -5,8 +5,6 @@ A band's replies are stored in the random order in which they are picked. So its
 sample of it however many more are asked for, and whichever replies have left the log.
 """
 
-import json
-import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -15,11 +13,10 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter
 
 from eaacd_vllm.cli.audit import survey
-from eaacd_vllm.cli.common.files import writing
-from eaacd_vllm.errors import UserError
+from eaacd_vllm.cli.common import files
 
 NAME = "marks.jsonl"
 DEFAULT_PICKS = 50
@@ -72,33 +69,17 @@ class Ledger:
         self.picked: set[str] = set()
         self.wanted, self.top_ups = DEFAULT_PICKS, 0
         self.history: dict[str, list[Mark]] = defaultdict(list)  # by key; the last one counts
-        with writing(self.path):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            lines = self.path.read_bytes().splitlines() if self.path.exists() else []
-        for number, line in enumerate(lines, 1):
-            try:
-                self._apply(_ENTRY.validate_python(json.loads(line)))
-            except ValidationError:
-                raise UserError(
-                    f"{self.path}, line {number} is not a version 1 entry. A later release may "
-                    "have written it."
-                ) from None
-            except ValueError:
-                continue  # a full disk or a crash tore it, so it was never taken as saved
+        refusal = "is not a version 1 entry. A later release may have written it."
+        for _, entry in files.entries(self.path, _ENTRY, refusal):
+            self._apply(entry)
 
     def mark_of(self, key: str) -> Mark | None:
         return marks[-1] if (marks := self.history.get(key)) else None
 
     def add(self, *entries: Entry) -> None:
         """Returns once they are on the disk."""
-        if not entries:
-            return
-        lines = b"".join(entry.model_dump_json().encode() + b"\n" for entry in entries)
-        with writing(self.path), self.path.open("a+b") as file:
-            file.seek(max(0, file.tell() - 1))
-            file.write(lines if file.read(1) in b"\n" else b"\n" + lines)
-            file.flush()
-            os.fsync(file.fileno())
+        if entries:
+            files.append(self.path, (entry.model_dump_json() for entry in entries), durable=True)
         for entry in entries:
             self._apply(entry)
 

@@ -1,4 +1,4 @@
-"""The one way in which the commands read text, and the one way in which they write a file."""
+"""How the commands read, download and write text, and keep a file that is only appended to."""
 
 import bz2
 import gzip
@@ -7,10 +7,13 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import requests
+from pydantic import TypeAdapter
 
 from eaacd_vllm.errors import UserError
 
@@ -21,6 +24,7 @@ _ADVICE = (
     "ending."
 )
 _OPENERS: dict[str, Callable[..., Any]] = {".bz2": bz2.open, ".gz": gzip.open}
+Entry = TypeVar("Entry")
 
 
 def read_text(path: Path, encoding: str | None = None, **options: str) -> str:
@@ -57,6 +61,22 @@ def decode(
 
 
 @contextmanager
+def downloading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"Cannot download {name} ({cause}): give a copy with --data.") from None
+
+
+def download(url: str, name: str) -> str:
+    with downloading(name):
+        response = requests.get(url, timeout=60)
+        response.raise_for_status()
+    return decode(response.content, url)
+
+
+@contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turns a full disk or a missing permission into a message, and so into exit status 2."""
     try:
@@ -84,3 +104,32 @@ def write(path: Path, content: str | bytes) -> None:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def entries(path: Path, shapes: TypeAdapter[Entry], refusal: str) -> Iterator[tuple[Any, Entry]]:
+    """Each line of a file that `append` keeps, as JSON and as validated. The file is made if it
+    is missing, so that a folder that cannot be written is refused before any work."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("ab").close()
+        lines = path.read_bytes().splitlines()
+    for number, line in enumerate(lines, 1):
+        try:
+            entry = shapes.validate_python(value := json.loads(line))
+        except (json.JSONDecodeError, UnicodeError):
+            continue  # a crash or a full disk tore it, so it was never taken as saved
+        except (ValueError, RecursionError):
+            raise UserError(f"{path}, line {number} {refusal}") from None
+        yield value, entry
+
+
+def append(path: Path, lines: Iterable[str], durable: bool = False) -> None:
+    """They start on a line of their own, even after a torn one. If `durable`, they are on the disk
+    when this returns."""
+    data = "".join(f"{line}\n" for line in lines).encode()
+    with writing(path), path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        file.write(data if file.read(1) in b"\n" else b"\n" + data)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())

@@ -13,12 +13,15 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, BaseModel, ConfigDict, TypeAdapter
 
+from eaacd_vllm.cli.common import files
 from eaacd_vllm.cli.common.client import Json, Origin
-from eaacd_vllm.cli.common.files import writing
 from eaacd_vllm.cli.common.terminal import Warn, warn
 from eaacd_vllm.errors import UserError
 
 VERSION = 1
+_NOT_AN_ENTRY = (
+    f"is not a version {VERSION} journal entry: delete that line, or choose another --output."
+)
 _STATE_TYPE = np.dtype("<f2")  # the states are RMS-normed, so they are far from its limits
 
 
@@ -67,7 +70,6 @@ class _Replied(_Entry):
 class _Sentence(BaseModel):
     start: int
     end: int
-    hidden_means: dict[str, Annotated[str, AfterValidator(unpack_state)]] = {}
 
 
 class _Grounded(_Entry):
@@ -104,25 +106,8 @@ class Journal:
         self._in_use: tuple[Any, Any] | None = None  # the server whose replies this run has
         self._lock = threading.Lock()
         self._lap = time.monotonic()
-        with writing(self.path):
-            folder.mkdir(parents=True, exist_ok=True)
-            with self.path.open("a+b") as file:
-                file.seek(0)
-                lines = file.readlines()
-                if lines and not lines[-1].endswith(b"\n"):
-                    file.write(b"\n")
         others = set()
-        for number, line in enumerate(lines, 1):
-            try:
-                entry = json.loads(line)
-                stored = _SHAPES.validate_python(entry)
-            except (json.JSONDecodeError, UnicodeError):
-                continue  # torn by a crash; its request is simply sent again
-            except (ValueError, RecursionError):
-                raise UserError(
-                    f"{self.path}, line {number} is not a version {VERSION} journal entry: "
-                    "delete that line, or choose another --output."
-                ) from None
+        for entry, stored in files.entries(self.path, _SHAPES, _NOT_AN_ENTRY):
             if stored.weights and origin.weights and stored.weights != origin.weights:
                 others.add("of other weights")
             elif stored.amateur and origin.amateur and stored.amateur != origin.amateur:
@@ -175,8 +160,7 @@ class Journal:
         now = time.monotonic()
         entry = {"version": VERSION, "key": key, "seconds": round(now - self._lap, 6), **reply}
         self._lap = now
-        with writing(self.path), self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(entry) + "\n")
+        files.append(self.path, [json.dumps(entry)])
         self._entries.setdefault(key, []).append(entry)
         return entry
 

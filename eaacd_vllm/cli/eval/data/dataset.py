@@ -9,8 +9,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-import requests
-
 from eaacd_vllm.cli.common import files
 from eaacd_vllm.cli.common.terminal import Warn, warn
 from eaacd_vllm.cli.eval.data import cues, custom, public, repeats
@@ -194,25 +192,12 @@ def _rows_of(task: Task, path: Path) -> list[Record]:
 
 
 def _download(task: Task) -> list[Record]:
-    if not task.home:
+    if not (home := task.home):
         raise UserError("Give the file of your questions with --data, or name a --task.")
-    try:
-        if isinstance(task.home, Hub):
-            return _hub_rows(task.home)
-        responses = [requests.get(url, timeout=60) for url in task.home]
-        for response in responses:
-            response.raise_for_status()
-    except OSError as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(
-            f"Cannot download {task.name} ({cause}): give a copy of it with --data."
-        ) from None
-    contents = ((files.decode(r.content, r.url), r.url) for r in responses)
-    return [row for content in contents for row in _parse(task, *content)]
-
-
-def _hub_rows(home: Hub) -> list[Record]:
+    if not isinstance(home, Hub):
+        return [row for url in home for row in _parse(task, files.download(url, task.name), url)]
     from datasets import load_dataset  # slow to import
 
-    records = load_dataset(home.path, home.config, split=home.split)
+    with files.downloading(task.name):
+        records = load_dataset(home.path, home.config, split=home.split)
     return [json_row(f"{home.path}, item {n}", row) for n, row in enumerate(records, 1)]

@@ -4,7 +4,6 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
-import requests
 from pydantic import BaseModel, ValidationError
 
 from eaacd_vllm.cli.common import files
@@ -93,7 +92,7 @@ def unseen(sources: list[Source], fitted_on: list[str]) -> list[Source]:
 
 def _rows(format_: type[_Row], folder: Path | None, name: str) -> list[_Row]:
     if folder is None:
-        where, content = f"{HOME}/{name}", _download(f"{HOME}/{name}")
+        where, content = f"{HOME}/{name}", files.download(f"{HOME}/{name}", "RAGTruth")
     elif folder.is_dir():
         path = (folder / "ragtruth" if (folder / "ragtruth").is_dir() else folder) / name
         where, content = str(path), files.read_text(path, advice="Save it as UTF-8.")
@@ -107,13 +106,3 @@ def _rows(format_: type[_Row], folder: Path | None, name: str) -> list[_Row]:
             first = error.errors()[0]
             row.refuse(f"not in RAGTruth's format ({first['loc'][0]}: {first['msg']})")
     return rows
-
-
-def _download(url: str) -> str:
-    try:
-        response = requests.get(url, timeout=60)
-        response.raise_for_status()
-    except OSError as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"Cannot download RAGTruth ({cause}): give a copy with --data.") from None
-    return response.content.decode()
