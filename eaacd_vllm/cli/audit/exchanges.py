@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from eaacd_vllm.cli.audit import wire
 from eaacd_vllm.cli.common.client import Json
+from eaacd_vllm.cli.tables import wire
 from eaacd_vllm.cli.tables.template import column_name
 
 _DEEPEST = 8

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from eaacd_vllm.cli.audit import traces, wire
+from eaacd_vllm.cli.audit import traces
 from eaacd_vllm.cli.audit.exchanges import Exchange, exchange_in, rows_within
 from eaacd_vllm.cli.common.client import Json
 from eaacd_vllm.cli.common.files import read_text
 from eaacd_vllm.cli.common.journal import digest
 from eaacd_vllm.cli.common.terminal import Warn
-from eaacd_vllm.cli.tables import columns, formats, layouts
+from eaacd_vllm.cli.tables import columns, formats, layouts, wire
 from eaacd_vllm.cli.tables.columns import Columns
 from eaacd_vllm.cli.tables.rows import NoHeader, Record, is_blank, json_row, parse_rows
 from eaacd_vllm.cli.tables.template import column_name

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from eaacd_vllm.cli.common.terminal import Warn
+from eaacd_vllm.cli.tables import wire
 from eaacd_vllm.cli.tables.rows import Record, is_blank
 from eaacd_vllm.cli.tables.template import column_name
 
@@ -13,7 +14,6 @@ from eaacd_vllm.cli.tables.template import column_name
 _WRAPPERS = ("vars", "inputs", "outputs", "reference_outputs")
 _NOT_NESTED = ("choices", "options", "option", "choice", "answer", "answers")
 _DEEPEST = 3
-_ROLES = {"human": "user"} | dict.fromkeys(("ai", "bot", "model"), "assistant")
 _PROMPTFOO_COLUMN = re.compile(r"__expected\d*")
 _ASSERTION = re.compile(r"([a-z][a-z-]*)(?:\([\d.]+\))?(?::\s*(.*))?", re.S)
 _ONE_TEXT, _ANY_TEXT = ("equals", "contains", "icontains"), ("contains-any", "icontains-any")
@@ -54,46 +54,27 @@ def _with(row: Record, added: dict[str, Any]) -> Record:
     return replace(row, cells=cells, headers=tuple(dict.fromkeys([*row.headers, *new])))
 
 
-def message_text(message: dict[str, Any]) -> str:
-    """Without any images or files."""
-    content = message.get("content")
-    parts = content if isinstance(content, list) else [content]
-    texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
-    return "\n".join(text for text in texts if isinstance(text, str))
-
-
-def with_usual_role(message: dict[str, Any]) -> dict[str, Any]:
-    """Exports also write "User", or LangChain's "human" and "ai"."""
-    role = str(message["role"]).strip().casefold()
-    return message | {"role": _ROLES.get(role, role)}
-
-
-def is_chat(value: Any) -> bool:
-    messages = value if isinstance(value, list) else ()
-    return bool(messages) and all(isinstance(each, dict) and "role" in each for each in messages)
-
-
 def from_chat(row: Record, has_answer: bool, warn: Warn) -> Record:
     """With a chat's last question in place of the chat."""
-    column = next((c for c in ("messages", "input", "prompt") if is_chat(row.cells.get(c))), None)
-    if column is None:
+    names = ("messages", "input", "prompt")
+    if not (column := next((name for name in names if wire.is_chat(row.cells.get(name))), None)):
         return row
-    *turns, last = messages = [*map(with_usual_role, row.cells[column])]
-    if last["role"] != "assistant":
-        turns = messages
+    turns = [each for each in wire.turns(row.cells[column]) if each["role"] != wire.ATTACHMENT]
+    if has_reply := turns[-1]["role"] == "assistant":
+        turns.pop()
     if not turns or turns[-1]["role"] != "user":
         row.refuse(f"{column!r} does not end with a user's question; `eaacd audit` reads chat logs")
     if len(turns) > 1:
         warn(f"Only the last question in {column!r} is asked; --system gives a prompt.")
-    if last["role"] == "assistant" and not has_answer:
+    if has_reply and not has_answer:
         row.refuse(
             f"{column!r} ends with a reply, and no column holds an accepted answer. `eaacd audit` "
             "judges a bot's own replies. If these are the true answers, give --column "
-            f"answer={column}.{len(turns)}.content"
+            f"answer={column}.{len(row.cells[column]) - 1}.content"
         )
     cells = {name: cell for name, cell in row.cells.items() if name != column}
     headers = [header for header in row.headers if column_name(header) != column]
-    return _with(replace(row, cells=cells, headers=headers), {"question": message_text(turns[-1])})
+    return _with(replace(row, cells=cells, headers=headers), {"question": turns[-1]["content"]})
 
 
 def from_alpaca(row: Record) -> Record:
