@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,50 +10,32 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
-from eaacd_vllm.cli.study.llama_like import DeepseekMoe, LlamaMoe
+from eaacd_vllm.cli.study import llama_like
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.methods.base import Experts
 from eaacd_vllm.methods.head import Head
 
-
-@dataclass(frozen=True)
-class Anatomy:
-    """Where a decoder layer keeps its MoE block, and the block its router.
-
-    Every router returns (logits [T, K], weights [T, k], chosen experts [T, k]).
-    """
-
-    block: str = "mlp"
-    router: str = "gate"
-    own_class: type[DeepseekMoe | LlamaMoe] | None = None  # where transformers has none
-
-
-ANATOMIES = {
-    "granitemoe": Anatomy(block="block_sparse_moe", router="router"),
-    "qwen2_moe": Anatomy(),
-    "qwen3_moe": Anatomy(),
-    "mixtral": Anatomy(),
-    "olmoe": Anatomy(),
-    "deepseek": Anatomy(own_class=DeepseekMoe),
-    "deepseek_v2": Anatomy(own_class=DeepseekMoe),  # transformers' class is for MLA only
-    "llama_moe": Anatomy(own_class=LlamaMoe),
-}
+FAMILIES = ("granitemoe", "qwen2_moe", "qwen3_moe", "mixtral", "olmoe", *llama_like.FAMILIES)
 
 
 class Subject:
-    def __init__(self, model: Any, tokenizer: Any, anatomy: Anatomy) -> None:
+    """Each of its routers returns logits [T, K], weights [T, k] and the chosen experts [T, k]."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model = model.eval().requires_grad_(False)
         self.tokenizer = tokenizer
         self.layers: list[Any] = list(model.model.layers)
         self.norm: nn.Module = model.model.norm
         self.head = Head(model.lm_head.weight, 1 / getattr(model.config, "logits_scaling", 1))
-        blocks = [getattr(layer, anatomy.block) for layer in self.layers]
+        is_granite = model.config.model_type == "granitemoe"
+        block_name, router_name = ("block_sparse_moe", "router") if is_granite else ("mlp", "gate")
+        blocks = [getattr(layer, block_name) for layer in self.layers]
         self.last_block: nn.Module = blocks[-1]
         # Keyed by layer number, from 1. Some models keep a few dense layers, which have no router.
         self.routers: dict[int, nn.Module] = {
-            number: getattr(block, anatomy.router)
+            number: getattr(block, router_name)
             for number, block in enumerate(blocks, 1)
-            if hasattr(block, anatomy.router)
+            if hasattr(block, router_name)
         }
         if len(blocks) not in self.routers:
             raise UserError("The model's last layer is dense; the studies need experts there.")
@@ -98,9 +80,12 @@ def load(name: str, dtype: str = "auto", device: str = "cpu") -> Subject:
         raise UserError(f"Cannot use --device {device}: {_first_line(error)}") from None
     with _loading(f"the config of {name}"):
         settings, _ = PreTrainedConfig.get_config_dict(name)
-    anatomy = _anatomy(name, settings)
-    own = anatomy.own_class
-    config = own.config_from(settings) if own else AutoConfig.from_pretrained(name)
+    _check_family(name, settings)
+    if settings["model_type"] in llama_like.FAMILIES:
+        config = llama_like.config_of(settings)
+        read = partial(llama_like.LlamaLike.from_pretrained, key_mapping=llama_like.RENAMED)
+    else:
+        config, read = AutoConfig.from_pretrained(name), AutoModelForCausalLM.from_pretrained
     with _loading(f"the tokenizer of {name}"):
         tokenizer = AutoTokenizer.from_pretrained(
             name, config=config, trust_remote_code=False, clean_up_tokenization_spaces=False
@@ -108,28 +93,27 @@ def load(name: str, dtype: str = "auto", device: str = "cpu") -> Subject:
     if not tokenizer.encode("a", add_special_tokens=False):  # transformers may make up an empty one
         raise UserError(f"{name} has no tokenizer files.")
     with _loading(f"the weights of {name}"):
-        model, report = (own or AutoModelForCausalLM).from_pretrained(
+        model, report = read(
             name, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise UserError(f"{name} lacks {len(missing)} of its tensors, such as {missing[0]}.")
-    return Subject(model.to(device), tokenizer, anatomy)
+    return Subject(model.to(device), tokenizer)
 
 
-def _anatomy(name: str, settings: dict[str, Any]) -> Anatomy:
+def _check_family(name: str, settings: dict[str, Any]) -> None:
     kind = settings.get("model_type")
     if kind is None:
         raise UserError(f"{name} has no config.json that names a model_type.")
-    if kind not in ANATOMIES:
+    if kind not in FAMILIES:
         raise UserError(
-            f"{name} is a {kind} model; the studies take {', '.join(ANATOMIES)}, "
+            f"{name} is a {kind} model; the studies take {', '.join(FAMILIES)}, "
             "which are fewer families than the server takes."
         )
     if settings.get("qk_rope_head_dim"):
         raise UserError(
             f"{name} has latent attention, which the server takes and the studies lack."
         )
-    return ANATOMIES[kind]
 
 
 @contextmanager
