@@ -10,6 +10,7 @@ from eaacd_vllm.cli.eval.data.item import Item
 from eaacd_vllm.cli.eval.data.tasks import TASKS
 from eaacd_vllm.cli.eval.report.summary import summarise
 from eaacd_vllm.cli.eval.report.verdict import verdict
+from eaacd_vllm.cli.eval.run.asker import Reply
 from eaacd_vllm.cli.eval.run.grading import Outcome
 
 
@@ -112,7 +113,7 @@ def verdict_of(**variants):
     data = Dataset(TASKS["custom"], items, cues, [], list(range(100)))
     outcomes = {
         names[name]: {
-            method: [Outcome({"acc": i < right}, "right", "", 0, 0) for i in range(100)]
+            method: [Outcome({"acc": i < right}, "right", Reply("", 0, 0)) for i in range(100)]
             for method, right in scores.items()
         }
         for name, scores in variants.items()

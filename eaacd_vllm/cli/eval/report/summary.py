@@ -16,6 +16,7 @@ from eaacd_vllm.cli.eval.report.results import (
     TaskResult,
     Tradeoff,
 )
+from eaacd_vllm.cli.eval.run.asker import Reply
 from eaacd_vllm.cli.eval.run.grading import Outcome
 from eaacd_vllm.cli.eval.run.runner import Outcomes
 from eaacd_vllm.errors import UserError
@@ -24,10 +25,10 @@ from eaacd_vllm.observers.risk.model import RiskModel, features
 _THRESHOLDS = (0.01, 0.02, 0.05, *(tenths / 10 for tenths in range(1, 10)), 0.95, 1.0)
 
 
-def risk_of(model: RiskModel, outcome: Outcome) -> float:
-    values = features(outcome.trace)
+def risk_of(model: RiskModel, reply: Reply) -> float:
+    values = features(reply.trace)
     if model.probe:  # a score in the trace is from the server's own probe, which may be another
-        state = outcome.hidden_means[model.probe.layer]
+        state = reply.hidden_means[model.probe.layer]
         if len(state) != len(model.probe.weights):
             raise UserError(
                 f"The risk model's probe has {len(model.probe.weights)} weights, and this model's "
@@ -77,21 +78,22 @@ def _method_result(
             correct=o.correct,
             outcome=o.kind,
             mark=o.mark,
-            cut=o.cut,
-            answer=o.answer,
-            confidence=o.confidence,
-            risk=risk_of(risk, o)
-            if risk and o.trace and fitted_on.isdisjoint(data.items[index].digests())
+            cut=o.reply.cut,
+            answer=o.reply.text,
+            confidence=o.reply.confidence,
+            risk=risk_of(risk, o.reply)
+            if risk and o.reply.trace and fitted_on.isdisjoint(data.items[index].digests())
             else None,
         )
         for index, group, o in zip(data.sample, groups, outcomes, strict=True)
     ]
     graded = [item for item in items if item.is_graded]
+    seconds = fmean(o.reply.seconds for o in outcomes)
     result = MethodResult(
         method=label,
         accuracy={},
         versus_plain={},
-        seconds_per_item=fmean(o.seconds for o in outcomes) if variant == PUBLISHED else None,
+        seconds_per_item=seconds if variant == PUBLISHED else None,
         cut_off=sum(o.cut_off for o in outcomes),
         cut_short=_share([item for item in items if item.cut is not None], lambda item: item.cut),
         auroc=stats.auroc(

@@ -3,11 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Literal, Protocol
-
-from numpy.typing import NDArray
 
 from eaacd_vllm.cli.common.journal import Journal
 from eaacd_vllm.cli.common.prompts import CUT_OFF
@@ -16,7 +14,6 @@ from eaacd_vllm.cli.eval.data.tasks import Metric, Task
 from eaacd_vllm.cli.eval.run.asker import Reply, Score
 from eaacd_vllm.cli.eval.run.declines import guesses, without_declines
 from eaacd_vllm.cli.tables.sheet import Grade, Marks
-from eaacd_vllm.observers.risk.model import Trace
 
 _NUMBER = r"(?:(?<![\w)])-)?\d+(?:,\d{3}(?!\d))*(?:\.\d+)?"
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"  # written without spaces, so each is a word
@@ -38,14 +35,9 @@ class Grader(Protocol):
 class Outcome:
     correct: dict[Metric, bool]  # declining is correct where there is no answer
     kind: Kind  # where declines are looked for, never "wrong"
-    answer: str
-    confidence: float  # higher where the answer is more likely right
-    seconds: float
+    reply: Reply  # of choices: the best one, with its lead over the next as the confidence
     cut_off: bool = False  # whether the right choice has a token outside a plausibility cut-off
-    trace: Trace = field(default_factory=list)
-    cut: bool | None = None  # whether the token limit ended a generated answer
     mark: Grade | None = None  # a person's, which `correct` and `kind` follow
-    hidden_means: dict[int, NDArray] = field(default_factory=dict)  # by layer
 
 
 def grade(
@@ -57,14 +49,14 @@ def grade(
 ) -> Outcome:
     """A person's mark comes first, then a grader's `verdict`, and else the text is matched."""
     if reply is None:
-        return Outcome(dict.fromkeys(_metrics(task, item), False), "too long", "", 0, 0)
+        return Outcome(dict.fromkeys(_metrics(task, item), False), "too long", Reply("", 0, 0))
     if isinstance(reply, Reply):
         is_marked = item.reply_key(reply.text.strip()) in marks
         said = verdict(item, reply.text) if verdict and not is_marked else None
         outcome = grade_answer(task, item, reply, said)
     else:
         outcome = grade_choices(task, item, reply)
-    if not (mark := marks.get(item.reply_key(outcome.answer))):
+    if not (mark := marks.get(item.reply_key(outcome.reply.text))):
         return outcome
     kind: Kind = mark
     if not task.unanswerable:
@@ -105,30 +97,18 @@ def grade_choices(task: Task, item: Item, scores: Sequence[Score]) -> Outcome:
         for metric, v in values.items()
     }
     ranked = sorted(zip(values[task.metric], item.choices, strict=True), reverse=True)
-    return Outcome(
-        correct,
-        kind="right" if correct[task.metric] else "wrong",
-        answer=ranked[0][1],
-        confidence=ranked[0][0] - ranked[1][0],
-        seconds=sum(score.seconds for score in scores),
-        cut_off=any(logprob <= CUT_OFF for logprob in scores[item.gold].logprobs),
-    )
+    (best, choice), (second, _), *_ = ranked
+    reply = Reply(choice, best - second, sum(score.seconds for score in scores))
+    cut_off = any(logprob <= CUT_OFF for logprob in scores[item.gold].logprobs)
+    return Outcome(correct, "right" if correct[task.metric] else "wrong", reply, cut_off)
 
 
 def grade_answer(task: Task, item: Item, answer: Reply, verdict: Kind | None = None) -> Outcome:
     kind = verdict or matched(task, item, answer.text)
     if not task.unanswerable and kind in ("declined", "made up"):
         kind = "wrong"
-    return Outcome(
-        {"acc": _is_correct(item, kind)},
-        kind,
-        answer.text.strip(),
-        answer.confidence,
-        answer.seconds,
-        trace=answer.trace,
-        cut=answer.cut,
-        hidden_means=answer.hidden_means,
-    )
+    stripped = replace(answer, text=answer.text.strip())
+    return Outcome({"acc": _is_correct(item, kind)}, kind, stripped)
 
 
 def matched(task: Task, item: Item, text: str) -> Grade:

@@ -12,6 +12,7 @@ from eaacd_vllm.cli.eval.data import repeats
 from eaacd_vllm.cli.eval.data.dataset import PUBLISHED, Dataset
 from eaacd_vllm.cli.eval.report.results import Abstention
 from eaacd_vllm.cli.eval.report.summary import risk_of, summarise
+from eaacd_vllm.cli.eval.run.asker import Reply
 from eaacd_vllm.cli.eval.run.contenders import Contender
 from eaacd_vllm.cli.eval.run.grading import Outcome
 from eaacd_vllm.cli.eval.run.runner import Outcomes, TaskRunner
@@ -78,10 +79,10 @@ def tune(
 
     answers, wrong, groups = _answered(fitting, ask(fitting)[PUBLISHED][method.label], fit=True)
     hidden = {
-        layer: np.array([o.hidden_means[layer] for o in answers], dtype=float)
+        layer: np.array([each.hidden_means[layer] for each in answers], dtype=float)
         for layer in info.risk_layers
     }
-    fit = regression.fit([features(o.trace) for o in answers], wrong, groups.tolist(), hidden)
+    fit = regression.fit([features(x.trace) for x in answers], wrong, groups.tolist(), hidden)
     for note in fit.notes:
         print(note)
     fitted = Judged(fit.risks, wrong, groups)
@@ -100,13 +101,14 @@ def tune(
         threshold=0,
         probe=fit.probe,
         temperature=runner.sampling.temperature,
-        longest_answer=max(len(o.trace) for o in answers),
+        longest_answer=max(len(each.trace) for each in answers),
         fitted_on=sorted(digests),
     )
 
     outcomes = ask(held_out)
-    answers, wrong, groups = _answered(held_out, outcomes[PUBLISHED][method.label])
-    fresh = Judged(np.array([risk_of(model, o) for o in answers]), wrong, groups)
+    graded = outcomes[PUBLISHED][method.label]
+    answers, wrong, groups = _answered(held_out, graded)
+    fresh = Judged(np.array([risk_of(model, each) for each in answers]), wrong, groups)
     guarantee = Guarantee(fitted, fresh, confidence)
     model = model.model_copy(update={"threshold": guarantee.threshold(error_rate)})
     tasks = summarise(held_out, outcomes, model)
@@ -115,23 +117,23 @@ def tune(
     else:
         questions = fitting.n_asked + held_out.n_asked
         verdict = shortfall(guarantee, error_rate, confidence, questions)
-    if ungraded := sum(outcome.kind == "ungraded" for outcome in answers):
+    if ungraded := sum(o.kind == "ungraded" for o in graded if o.reply.trace):
         verdict += f" {ungraded} ungraded answers count as wrong here until you mark them."
     return Tuned(method, model.model_dump(), verdict, tasks)
 
 
 def _answered(
     data: Dataset, outcomes: Sequence[Outcome], fit: bool = False
-) -> tuple[list[Outcome], NDArray, NDArray]:
+) -> tuple[list[Reply], NDArray, NDArray]:
     """Those with a trace, whether each is wrong, and its group. The rest are always declined.
     An ungraded answer is left out of a `fit`, and else is wrong, so that the guarantee holds."""
     kept = [
         at
         for at, outcome in enumerate(outcomes)
-        if outcome.trace and not (fit and outcome.kind == "ungraded")
+        if outcome.reply.trace and not (fit and outcome.kind == "ungraded")
     ]
     wrong = np.array([not outcomes[at].correct["acc"] for at in kept], dtype=bool)
-    return [outcomes[at] for at in kept], wrong, np.array(data.groups)[kept]
+    return [outcomes[at].reply for at in kept], wrong, np.array(data.groups)[kept]
 
 
 def promise(model: RiskModel, found: Abstention) -> str:
