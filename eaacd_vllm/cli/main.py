@@ -27,6 +27,7 @@ EVAL_EXTRA = {
     "python_calamine",
     "scipy",
     "sklearn",
+    "tabulate",
 }
 
 

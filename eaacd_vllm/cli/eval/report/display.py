@@ -1,12 +1,9 @@
 """Results in the terminal and in the output folder."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
+from tabulate import tabulate
 
 from eaacd_vllm.cli.common import files
 from eaacd_vllm.cli.common.stats import Estimate
@@ -15,73 +12,64 @@ from eaacd_vllm.cli.eval.report import items_csv
 from eaacd_vllm.cli.eval.report.results import KINDS, Abstention, Report, TaskResult
 from eaacd_vllm.cli.tables import sheet
 
-
-def _table(left: Sequence[str], right: Sequence[str]) -> Table:
-    columns = (*map(Column, left), *(Column(heading, justify="right") for heading in right))
-    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-
-
-def _print(table: Table) -> None:
-    console = Console(highlight=False)
-    # A narrow terminal may wrap lines, but must not have digits cut from its cells.
-    console.width = console.measure(table, options=console.options.update_width(999)).maximum
-    console.print(table)
+Row = dict[str, str]  # by heading
 
 
 def show_task(task: TaskResult) -> None:
-    first = task.methods[0]
-    headings = ["% correct" if first.made_up else "% right", "minus plain", "wrong→right"]
-    headings += ["right→wrong", "s/item", "AUROC"]
-    cut = any(method.cut_short for method in task.methods)
-    table = _table(("method", "metric"), headings + ["% cut"] * cut)
-    for metric in sorted(task.methods[0].accuracy, key=lambda metric: metric != task.metric):
-        for method in task.methods:
-            paired, seconds = method.versus_plain.get(metric), method.seconds_per_item
-            main = metric == task.metric
-            cells = (
-                printable(method.method),
-                metric,
-                method.accuracy[metric].percent,
-                paired.difference.points if paired else "",
-                str(paired.wrong_to_right) if paired else "",
-                str(paired.right_to_wrong) if paired else "",
-                f"{seconds:.3f}" if main and seconds is not None else "",
-                _auroc(method.auroc, ".2f") if main else "",
-                *([f"{100 * method.cut_short.value:.1f}"] if method.cut_short else []),
-            )
-            table.add_row(*map(Text, cells), style="" if main else "dim")
-        table.add_section()
     shared = f" in {task.n_groups} groups" if task.n_groups < task.n_asked else ""
     each = f", {task.samples} samples of each" if task.samples > 1 else ""
     print(
         f"\n{task.title}: {task.n_asked} of {task.n_in_file} items{shared}{each}, "
         f"{task.shots}-shot, 95% intervals"
     )
-    _print(table)
-    if first.made_up:
+    _print(_accuracies(task))
+    if task.methods[0].made_up:
         _print(_outcomes(task))
     for method in task.methods:
         for note in method.notes:
             print(f"{printable(method.method)}: {note}")
         if method.abstention:
-            show_abstention(method.method, method.abstention)
+            _show_abstention(method.method, method.abstention)
 
 
-def _outcomes(task: TaskResult) -> Table:
-    table = _table(("method", "questions"), ["n", *(f"% {kind}" for kind in KINDS), "minus plain"])
+def _print(rows: Iterable[Row]) -> None:
+    """The first two columns are names, and the rest are figures."""
+    table = tabulate(rows, "keys", disable_numparse=True, stralign="right", colalign=["left"] * 2)
+    print(f"\n{table}\n")
+
+
+def _accuracies(task: TaskResult) -> Iterator[Row]:
+    """The task's own metric comes first, and has the figures that are the same for all."""
+    for metric in sorted(task.methods[0].accuracy, key=lambda metric: metric != task.metric):
+        for method in task.methods:
+            row = {"method": printable(method.method), "metric": metric}
+            row["% correct" if method.made_up else "% right"] = method.accuracy[metric].percent
+            paired = method.versus_plain.get(metric)
+            row["minus plain"] = paired.difference.points if paired else ""
+            row["wrong→right"] = str(paired.wrong_to_right) if paired else ""
+            row["right→wrong"] = str(paired.right_to_wrong) if paired else ""
+            if metric == task.metric:
+                seconds = method.seconds_per_item
+                row["s/item"] = "" if seconds is None else f"{seconds:.3f}"
+                row["AUROC"] = _auroc(method.auroc, ".2f")
+            if method.cut_short:
+                row["% cut"] = f"{100 * method.cut_short.value:.1f}"
+            yield row
+
+
+def _outcomes(task: TaskResult) -> Iterator[Row]:
     for method in task.methods:
+        label, paired = printable(method.method), method.made_up_versus_plain
         for name, part in method.outcomes.items():
-            shares = (part.shares[kind].percent for kind in KINDS)
-            table.add_row(*map(Text, (printable(method.method), name, str(part.n), *shares)))
+            shares = {f"% {kind}": part.shares[kind].percent for kind in KINDS}
+            yield {"method": label, "questions": name, "n": str(part.n)} | shares
         assert method.made_up
-        paired = method.made_up_versus_plain
-        cells = (printable(method.method), "all", str(task.n), "", "", method.made_up.percent)
-        table.add_row(*map(Text, (*cells, paired.difference.points if paired else "")))
-        table.add_section()
-    return table
+        whole = {"% made up": method.made_up.percent}
+        whole["minus plain"] = paired.difference.points if paired else ""
+        yield {"method": label, "questions": "all", "n": str(task.n)} | whole
 
 
-def show_abstention(label: str, found: Abstention) -> None:
+def _show_abstention(label: str, found: Abstention) -> None:
     error = found.error_when_answering
     print(
         f"Risk model on {found.n} held-out answers of {printable(label)}:\n"
