@@ -1,11 +1,11 @@
 """`eaacd audit`: judges a bot's logged replies, and estimates how many are made up."""
 
 import argparse
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 
 from eaacd_vllm.cli.audit import preview
-from eaacd_vllm.cli.audit.judging import Judge, LocalJudge, ServerJudge, judge_all, requests_for
+from eaacd_vllm.cli.audit.judging import LocalJudge, ServerJudge, judge_all, requests_for
 from eaacd_vllm.cli.audit.ledger import DEFAULT_PICKS, Ledger
 from eaacd_vllm.cli.audit.logs import SYNONYMS, LogReader
 from eaacd_vllm.cli.audit.report import Report
@@ -28,16 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--passage-tag", metavar="NAME", help="passages stand between <NAME> and </NAME>")
     roles = "whose messages are sources (default: system,developer,tool)"
     add("--grounding-roles", metavar="ROLES", help=roles)
-    add(
-        "--column",
-        type=flags.column_of(SYNONYMS),
-        nargs="+",
-        action="extend",
-        metavar="ROLE=HEADER",
-        help=", ".join(SYNONYMS),
-    )
+    flags.add_table_arguments(add, SYNONYMS)
     add("--system", metavar="TEXT|@FILE", help="the bot's system prompt, where the log lacks it")
-    add("--encoding", type=flags.encoding, help="such as cp1251 (default: UTF-8)")
     add = parser.add_argument_group("marks and limits").add_argument
     picks = f"replies to mark (default: as in the last run, or {DEFAULT_PICKS})"
     add("--picks", type=at_least(10), metavar="N", help=picks)
@@ -65,14 +57,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("--url uses the server's checker: leave out --checker, or --url.")
     system = args.system and flags.text_or_file("--system", args.system)
     log = LogReader(dict(args.column or ()), system, args.encoding, warn).read(args.log)
-    with ExitStack() as stack:
-        judge: Judge
-        if args.url:
-            judge = ServerJudge(
-                stack.enter_context(Client(args.url, args.api_key)), args.concurrency
-            )
-        else:
-            judge = LocalJudge(args.checker)
+    with Client(args.url, args.api_key) if args.url else nullcontext() as client:
+        judge = ServerJudge(client, args.concurrency) if client else LocalJudge(args.checker)
         requests = requests_for(log.replies, judge.config, options)
         no_source = preview.show(log, requests, warn)
         sheets = Sheets(Ledger(args.output), log.replies, warn)

@@ -19,6 +19,7 @@ from eaacd_vllm.observers.grounding.sources import Source, gather
 from eaacd_vllm.options import parse_options
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")  # those that a request may have
+_OWN_FAULT = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)  # of one reply alone
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,10 +137,7 @@ def judge_all(judge: Judge, journal: Journal, requests: Sequence[Request]) -> li
             try:
                 journal.add(key, sentences=judge.sentences(request, sources))
             except ServerError as error:
-                if error.status not in (
-                    HTTPStatus.BAD_REQUEST,
-                    HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-                ):
+                if error.status not in _OWN_FAULT:
                     raise
                 _, _, cause = str(error).partition(" ")  # its address may hold a password
                 return Judged(request, fault=f"the server {cause.rstrip('.')}")

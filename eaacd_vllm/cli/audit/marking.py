@@ -13,6 +13,7 @@ import webbrowser
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 from urllib.parse import parse_qs
 
 import uvicorn
@@ -21,7 +22,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 from starlette.types import Receive, Scope, Send
 
 from eaacd_vllm.cli.audit import views
-from eaacd_vllm.cli.audit.ledger import Mark
+from eaacd_vllm.cli.audit.ledger import Mark, Verdict
 from eaacd_vllm.cli.audit.results import Surveyed
 from eaacd_vllm.cli.common import files, pages
 from eaacd_vllm.errors import UserError
@@ -46,10 +47,8 @@ class MarkingPage:
         self._picks = [*{surveyed.keys[at]: surveyed.judged[at] for at in surveyed.queue}.values()]
         self._socket = socket.create_server(("127.0.0.1", 0))
         port = self._socket.getsockname()[1]
-        self._hosts, self._path = (
-            (f"127.0.0.1:{port}", f"localhost:{port}"),
-            secrets.token_urlsafe(),
-        )
+        self._hosts = f"127.0.0.1:{port}", f"localhost:{port}"
+        self._path = secrets.token_urlsafe()
         self.url = f"http://{self._hosts[0]}/{self._path}"
         config = uvicorn.Config(self, log_level="error", lifespan="off", ws="none")
         self._server = uvicorn.Server(config)
@@ -91,24 +90,17 @@ class MarkingPage:
                 return HTMLResponse(report)
             if place is None or form.get("mark") not in (["supported"], ["made up"]):
                 return PlainTextResponse("That is no mark of a pick.", 400)
-            self._mark(place, form["mark"] == ["made up"], form.get("sentence", []))
+            self._mark(place, cast(Verdict, form["mark"][0]), form.get("sentence", []))
         except UserError as error:
             what = "The report was not written." if "finish" in form else "Not saved."
             return HTMLResponse(self._page(place, None, f"{what} {error}"), 507)
         return RedirectResponse(f"?last={place + 1}", 303)
 
-    def _mark(self, place: int, is_made_up: bool, chosen: list[str]) -> None:
+    def _mark(self, place: int, mark: Verdict, chosen: list[str]) -> None:
         logged = self._picks[place].logged
-        sentences = enumerate(split(logged.reply) if is_made_up else [], 1)
+        sentences = enumerate(split(logged.reply) if mark == "made up" else [], 1)
         spans = [(each.start, each.end) for number, each in sentences if str(number) in chosen]
-        self._surveyed.ledger.add(
-            Mark(
-                key=logged.key,
-                mark="made up" if is_made_up else "supported",
-                by="page",
-                spans=spans,
-            )
-        )
+        self._surveyed.ledger.add(Mark(key=logged.key, mark=mark, by="page", spans=spans))
 
     def _next(self, last: int | None) -> int | None:
         """The first unmarked pick after that one, or None if all are marked."""

@@ -147,10 +147,8 @@ class Sheets:
         others: list[str] = []
         for row, name in zip(rows, members([*map(_key, rows)]), strict=True):
             (picks[weight] if (weight := _number(row, "weight")) else others).append(name)
-        count, placed = (
-            sum(map(len, picks.values())),
-            {x for e in self.ledger.bands for x in e.band},
-        )
+        count = sum(map(len, picks.values()))
+        placed = {name for entry in self.ledger.bands for name in entry.band}
         for weight, names in picks.items():
             more = max(0, round(weight * len(names)) - len(names))
             band, others = names + random.permutation(others[:more]).tolist(), others[more:]

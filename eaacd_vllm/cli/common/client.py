@@ -109,7 +109,7 @@ class Client:
             *(name, offer["model"], length, offer["methods"], offer["defaults"]),
             dtype=offer["dtype"],
             fingerprint=offer["fingerprint"],
-            amateur=offer["cd_amateur"],
+            amateur=offer.get("cd_amateur"),
             risk_layers=tuple(offer["risk_layers"] or ()),
             observers=offer["observers"],
         )

@@ -32,7 +32,9 @@ def share(text: str) -> float:
     raise argparse.ArgumentTypeError(f"write a share such as 0.8 or 80%, not {text!r}")
 
 
-def column_of(roles: Collection[str]) -> Callable[[str], tuple[str, str]]:
+def add_table_arguments(add: Callable[..., object], roles: Collection[str]) -> None:
+    """`add` is a parser's or a group's `add_argument`."""
+
     def column(text: str) -> tuple[str, str]:
         role, _, header = (part.strip() for part in text.partition("="))
         if role.lower() not in roles or not any(map(str.isalnum, header)):
@@ -41,7 +43,9 @@ def column_of(roles: Collection[str]) -> Callable[[str], tuple[str, str]]:
             )
         return role.lower(), header
 
-    return column
+    names = ", ".join(roles)
+    add("--column", type=column, nargs="+", action="extend", metavar="ROLE=HEADER", help=names)
+    add("--encoding", type=encoding, help="such as cp1251 (default: UTF-8)")
 
 
 def encoding(name: str) -> str:

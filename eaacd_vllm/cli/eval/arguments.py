@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from eaacd_vllm.cli.common.client import add_server_arguments
-from eaacd_vllm.cli.common.flags import at_least, column_of, encoding, share
+from eaacd_vllm.cli.common.flags import add_table_arguments, at_least, share
 from eaacd_vllm.cli.common.terminal import printable
 from eaacd_vllm.cli.eval.data.tasks import TASKS, Task
+from eaacd_vllm.cli.tables.columns import SYNONYMS
 from eaacd_vllm.cli.tables.template import placeholders
 from eaacd_vllm.errors import UserError
 from eaacd_vllm.options import METHOD_NAMES
 
 METHODS_HELP = f"{', '.join(METHOD_NAMES)} or endorse; options as in eaacd:beta=2"
-_ROLES = ("question", "answer", "passage", "id")
 
 
 def _temperature(text: str) -> float:
@@ -42,9 +42,8 @@ def add_question_arguments(parser: argparse.ArgumentParser, scope: str = "") -> 
     """`scope` ends the title of each group."""
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add = parser.add_argument_group(f"your own file of questions{scope}").add_argument
-    add("--column", type=column_of(_ROLES), metavar="ROLE=HEADER", help=", ".join(_ROLES), **many)
+    add_table_arguments(add, SYNONYMS)
     add("--answer-separator", type=_unescaped, metavar="TEXT", help="in a cell (default: |)")
-    add("--encoding", type=encoding, help="such as cp1251 (default: UTF-8)")
     add = parser.add_argument_group(f"prompts{scope}", "Each task has its defaults.").add_argument
     add("--temperature", type=_temperature, default=0.0, help="of answers (default: 0, greedy)")
     add("--samples", type=at_least(1), default=1, metavar="N", help="answers to each question")

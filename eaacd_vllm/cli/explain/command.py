@@ -9,7 +9,7 @@ from rich.console import Console
 
 from eaacd_vllm.cli.common import files
 from eaacd_vllm.cli.common.client import Client, Json, add_server_arguments
-from eaacd_vllm.cli.common.flags import read_prompt, text_or_file
+from eaacd_vllm.cli.common.flags import at_least, read_prompt, text_or_file
 from eaacd_vllm.cli.explain import page, terminal
 from eaacd_vllm.cli.explain.comparison import compare
 from eaacd_vllm.errors import UserError
@@ -17,38 +17,22 @@ from eaacd_vllm.options import METHOD_NAMES, parse_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", help="the text to continue, or - to read it from standard input")
+    add = parser.add_argument
+    add("prompt", help="the text to continue, or - to read it from standard input")
     add_server_arguments(parser)
-    parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
-    parser.add_argument("--max-tokens", type=int, default=64, help="default: %(default)s")
-    parser.add_argument(
-        "--method",
-        choices=[name for name in METHOD_NAMES if name != "plain"],
-        help="what to set beside plain decoding (default: eaacd, or cad with --passage)",
-    )
-    parser.add_argument(
-        "--passage",
-        action="append",
-        metavar="TEXT|@FILE",
-        help="retrieved text to mark; put before the prompt unless it is in it. May be repeated",
-    )
-    parser.add_argument(
-        "--options", default="{}", metavar="JSON", help="for the method: '{\"eaacd_beta\": 2}'"
-    )
-    parser.add_argument(
-        "--html",
-        type=Path,
-        nargs="?",
-        const=Path("explain.html"),
-        metavar="FILE",
-        help="also write a page where each token shows why it was chosen (default: %(const)s)",
-    )
+    add("--chat", action="store_true", help="send the prompt as a user's message")
+    add("--max-tokens", type=at_least(1), default=64, help="default: %(default)s")
+    method = "what to set beside plain decoding (default: eaacd, or cad with --passage)"
+    add("--method", choices=[name for name in METHOD_NAMES if name != "plain"], help=method)
+    passage = "retrieved text to mark; put before the prompt unless it is in it. May be repeated"
+    add("--passage", action="append", metavar="TEXT|@FILE", help=passage)
+    add("--options", default="{}", metavar="JSON", help="for the method: '{\"eaacd_beta\": 2}'")
+    html = "also write a page where each token shows why it was chosen (default: %(const)s)"
+    add("--html", type=Path, nargs="?", const=Path("explain.html"), metavar="FILE", help=html)
 
 
 def run(args: argparse.Namespace) -> None:
     options = _options(args.options)
-    if args.max_tokens < 1:
-        raise UserError(f"--max-tokens must be 1 or more, not {args.max_tokens}.")
     if args.html and (args.html.is_dir() or not args.html.parent.is_dir()):
         raise UserError(f"--html must name a file in a folder that exists, not {args.html}.")
     prompt = read_prompt(args.prompt)
