@@ -81,4 +81,4 @@ def test_the_model_menu_lists_the_model(prometheus, trace, server):
 def test_the_manual_lists_every_metric(server):
     served = set(re.findall(r"^(eaacd_\w+_total)", server.http.get("/metrics").text, re.M))
     manual = (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
-    assert set(re.findall(r"^\| `(eaacd_\w+)`", manual, re.M)) == served
+    assert set(re.findall(r"^\| `(eaacd_\w+_total)`", manual, re.M)) == served
