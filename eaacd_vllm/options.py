@@ -155,6 +155,7 @@ class ServerOptions(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     methods: tuple[str, ...]
+    observer_names: tuple[str, ...]
     defaults: Options
     startup: StartupOptions
 
@@ -165,14 +166,7 @@ class ServerOptions(BaseModel):
     @property
     def observers(self) -> list[ObserverDeclaration]:
         """Those on offer."""
-        startup = self.startup
-        return [
-            d
-            for d in _OBSERVERS
-            if d.always_offered
-            or d.name in startup.observers
-            or (d.offered_by and getattr(startup, d.offered_by) is not None)
-        ]
+        return [declared for declared in _OBSERVERS if declared.name in self.observer_names]
 
     @property
     def switches(self) -> list[str]:
@@ -244,14 +238,12 @@ def parse_server_options(
         raise UserError(
             f"--decoding-config has version {version!r}; this release reads {CONFIG_VERSION}."
         )
-    configured = [d.name for d in _OBSERVERS if d.offered_by_any_key and d.keys & values.keys()]
+    configured = [d.name for d in _OBSERVERS if d.offered_by and d.offered_by(values)]
     startup = _validated(
         StartupOptions,
         {key: values.pop(key) for key in StartupOptions.model_fields if key in values},
     )
-    listable = [
-        d.name for d in _OBSERVERS if not (d.always_offered or d.offered_by or d.offered_by_any_key)
-    ]
+    listable = [d.name for d in _OBSERVERS if not d.offered_by]
     for name in (name for name in startup.observers if name not in listable):
         installed = ", ".join(listable) or "none"
         raise UserError(f"observers lists {name!r}; those of other packages are: {installed}.")
@@ -265,8 +257,9 @@ def parse_server_options(
     capped = {key: min(getattr(Options(), key), getattr(startup, _CAPS[key])) for key in _CAPS}
     server = ServerOptions(
         methods=tuple(dict.fromkeys([*names, *ALWAYS_OFFERED])),
+        observer_names=(*configured, *startup.observers),
         defaults=parse_options({"decoding": names[0]} | capped | values),
-        startup=startup.model_copy(update={"observers": [*startup.observers, *configured]}),
+        startup=startup,
     )
     server.for_request(values)  # the defaults obey the limits that a request does
     return server

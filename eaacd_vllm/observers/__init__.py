@@ -5,8 +5,9 @@ Another package adds one by naming its `ObserverDeclaration` in the entry point 
 """
 
 import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt
 
@@ -24,14 +25,9 @@ class ObserverDeclaration:
     implementation: str  # "module:class", of an `observers.base.Observer`
     options: type[OptionSet] | None = None  # one is called `name`, and is "off" by default
     startup: type[OptionSet] | None = None  # options that only `--decoding-config` may set
-    always_offered: bool = False
-    offered_by: str | None = None  # a start-up option that offers it by being set
-    offered_by_any_key: bool = False  # any of its options in `--decoding-config` offers it
+    # Whether these values of `--decoding-config` offer it. Without this, `observers` must list it.
+    offered_by: Callable[[Mapping[str, Any]], bool] | None = None
     how_to_offer: str = ""  # ends "NAME=report needs ..."
-
-    @property
-    def keys(self) -> set[str]:
-        return {key for each in (self.options, self.startup) if each for key in each.model_fields}
 
     def __post_init__(self) -> None:
         switch = self.options and self.options.model_fields.get(self.name)
@@ -76,16 +72,21 @@ class _TraceStartup(OptionSet):
     )
 
 
+_GROUNDING_KEYS = (*_Grounding.model_fields, *_GroundingStartup.model_fields)
+
 BUILT_IN = (
     ObserverDeclaration(
-        "trace", "eaacd_vllm.observers.trace:Trace", startup=_TraceStartup, always_offered=True
+        "trace",
+        "eaacd_vllm.observers.trace:Trace",
+        startup=_TraceStartup,
+        offered_by=lambda _: True,
     ),
     ObserverDeclaration(
         "risk",
         "eaacd_vllm.observers.risk.observer:Risk",
         _Risk,
         _RiskStartup,
-        offered_by="risk_model",
+        offered_by=lambda config: config.get("risk_model") is not None,
         how_to_offer="a risk_model in --decoding-config; `eaacd tune --risk` fits one",
     ),
     ObserverDeclaration(
@@ -93,7 +94,7 @@ BUILT_IN = (
         "eaacd_vllm.observers.grounding.observer:Grounding",
         _Grounding,
         _GroundingStartup,
-        offered_by_any_key=True,
+        offered_by=lambda config: any(key in config for key in _GROUNDING_KEYS),
         how_to_offer='a grounding key in --decoding-config, even "grounding": "off"',
     ),
 )

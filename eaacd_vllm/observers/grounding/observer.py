@@ -1,5 +1,6 @@
 """Flags the sentences that the sources do not support, cites the rest, and may withhold them."""
 
+import functools
 import hashlib
 import json
 import weakref
@@ -99,7 +100,8 @@ class Grounding(Observer):
         return stream @ self._weights
 
     def reader(self, asked: Asked) -> Reader:
-        probe = self._second and SecondOpinion(self._second, lambda: asked.text_of(asked.prompt))
+        prompt = functools.partial(asked.text_of, asked.prompt)
+        probe = SecondOpinion(self._second, prompt) if self._second else None
         return Judging(asked, self._verdicts[asked], self._threshold(asked.options), probe)
 
     def forget(self, asked: Asked) -> None:
