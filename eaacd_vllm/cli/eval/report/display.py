@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tabulate import tabulate
+import tabulate
 
 from eaacd_vllm.cli.common import files
 from eaacd_vllm.cli.common.stats import Estimate
@@ -34,8 +34,9 @@ def show_task(task: TaskResult) -> None:
 
 def _print(rows: Iterable[Row]) -> None:
     """The first two columns are names, and the rest are figures."""
-    table = tabulate(rows, "keys", disable_numparse=True, stralign="right", colalign=["left"] * 2)
-    print(f"\n{table}\n")
+    tabulate.MIN_PADDING = 0  # or the table is wider than most terminals
+    align = {"stralign": "right", "colalign": ("left", "left")}
+    print(f"\n{tabulate.tabulate(rows, 'keys', disable_numparse=True, **align)}\n")
 
 
 def _accuracies(task: TaskResult) -> Iterator[Row]:
