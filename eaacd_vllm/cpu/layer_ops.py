@@ -21,28 +21,24 @@ def gelu_quick(out: Tensor, x: Tensor) -> None:
 
 
 def normalise_at_once(stock: Any, norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
-    if _is_left_to_vllm(x) or norm.variance_size_override is not None:
+    gains = norm.weight.data
+    if _is_left_to_vllm(x, gains) or norm.variance_size_override is not None:
         return stock(norm, x, residual)
     total = x if residual is None else x + residual
-    gains = norm.weight.data.numpy()
-    normed = torch.from_numpy(_normed(total.numpy(), gains, norm.variance_epsilon))
+    normed = torch.from_numpy(_normed(total.numpy(), gains.numpy(), norm.variance_epsilon))
     return normed if residual is None else (normed, total)
 
 
 def rotate_at_once(stock: Any, rope: Any, positions: Tensor, query: Tensor, key: Any = None) -> Any:
-    if _is_left_to_vllm(query) or key is None:
+    table = rope.cos_sin_cache
+    if _is_left_to_vllm(query, table) or key is None:
         return stock(rope, positions, query, key)
-    where = (
-        positions.numpy().ravel(),
-        rope.cos_sin_cache.numpy(),
-        rope.head_size,
-        rope.is_neox_style,
-    )
-    return tuple(torch.from_numpy(_rotated(x.numpy(), *where)) for x in (query, key))
+    how = positions.numpy().ravel(), table.numpy(), rope.head_size, rope.is_neox_style
+    return tuple(torch.from_numpy(_rotated(x.numpy(), *how)) for x in (query, key))
 
 
-def _is_left_to_vllm(x: Tensor) -> bool:
-    return x.dtype != torch.float32 or torch.compiler.is_compiling()
+def _is_left_to_vllm(x: Tensor, weight: Tensor) -> bool:
+    return not x.dtype == weight.dtype == torch.float32 or torch.compiler.is_compiling()
 
 
 @numba.njit(cache=True, fastmath={"reassoc"}, error_model="numpy")

@@ -12,7 +12,7 @@ from eaacd_vllm.cpu.weights import product
 
 @op
 def prepack_moe_weight(weight: Tensor, out: Tensor, isa: str) -> None:
-    out.set_(weight)  # `product` reads it as it is
+    out.data = weight.contiguous()  # `product` needs no other layout
 
 
 @op
@@ -32,9 +32,9 @@ def run_experts(
     """On one rank, vLLM's ten layers of calls around `cpu_fused_moe` only take time."""
     if layer.expert_map is not None or method.moe.dp_size > 1 or layer.apply_router_weight_on_input:
         return stock(method, layer, x, topk_weights, topk_ids, **more)
-    biases = (layer.w13_bias, layer.w2_bias) if method.moe.has_bias else (None, None)
+    up, down = (layer.w13_bias, layer.w2_bias) if method.moe.has_bias else (None, None)
     route = topk_weights, topk_ids, False, layer.activation.value
-    return _experts(x, layer.w13_weight, layer.w2_weight, *biases, *route).to(x.dtype)
+    return _experts(x, layer.w13_weight, layer.w2_weight, up, down, *route).to(x.dtype)
 
 
 def honour_expert_map(

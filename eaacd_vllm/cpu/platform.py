@@ -39,8 +39,7 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        for wrapper in (allow_any_block_size, allow_every_cache_dtype, need_no_instruction_set):
-            patch(wrapper)
+        patch(allow_any_block_size, allow_every_cache_dtype, need_no_instruction_set)
         return super().get_attn_backend_cls(*args, **kwargs)
 
     @classmethod
@@ -87,6 +86,8 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.utils.torch_utils import startup_omp_num_threads
+
         for name, value in _ENVIRONMENT.items():  # which the engine's process inherits
             os.environ.setdefault(name, value)
         parallel = vllm_config.parallel_config
@@ -99,9 +100,9 @@ class TorchCpuPlatform(CpuPlatform):
             # vLLM turns these off, though its latent attention has the PyTorch code for both.
             scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = chunking
             cache.enable_prefix_caching = caching
-        if parallel.world_size > 1:
-            threads = max(1, len(os.sched_getaffinity(0)) // parallel.world_size)
-            os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+        # PyTorch's own count ignores a container's CPU quota, which spinning would use up.
+        threads = min(torch.get_num_threads(), startup_omp_num_threads(parallel.world_size))
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
@@ -112,12 +113,9 @@ class TorchCpuPlatform(CpuPlatform):
         from eaacd_vllm.cpu import layer_ops, moe_ops, weights
 
         numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
-        patch(weights.load_as_stored)
-        patch(weights.multiply_as_stored)
-        patch(moe_ops.run_experts)
-        patch(moe_ops.honour_expert_map)
-        patch(layer_ops.normalise_at_once)
-        patch(layer_ops.rotate_at_once)
+        patch(weights.load_as_stored, weights.multiply_as_stored)
+        patch(moe_ops.run_experts, moe_ops.honour_expert_map)
+        patch(layer_ops.normalise_at_once, layer_ops.rotate_at_once)
         if HAS_TRITON and releases.needs(truncate_in_pytorch.__name__):
             patch(truncate_in_pytorch)
 

@@ -46,7 +46,7 @@ def multiply_as_stored(_stock: Any, layer: Any, remove_weight: bool) -> None:
         layer.weight = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
     elif dtype == torch.float32 and (narrow := weight.bfloat16()).float().equal(weight):
         weight = narrow
-    weights = weight[None]
+    weights = weight.contiguous()[None]
 
     def linear(x: Tensor, _stand_in: Tensor, bias: Tensor | None) -> Tensor:
         out = product(x, weights, None)

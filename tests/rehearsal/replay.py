@@ -131,7 +131,7 @@ def install():
 
     TorchCpuPlatform.check_and_update_config = staticmethod(keep_async_scheduling)
     # A tape sees only PyTorch's operations, as a compiler does.
-    layer_ops._is_left_to_vllm, weights._product = lambda x: True, weights._traceable
+    layer_ops._is_left_to_vllm, weights._product = lambda *_: True, weights._traceable
     _record_launches()
     vars(torch.cuda).update(CUDAGraph=Graph, graph=_capture, graph_pool_handle=object)
     torch_utils.weak_ref_tensor = _weak_reference
