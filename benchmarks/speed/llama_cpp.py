@@ -118,7 +118,7 @@ def main() -> None:
     parser.add_argument("--model", default=chat.GRANITE)
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--earlier", help="the `vllm` of another install, to time in the same run")
-    parser.add_argument("--rounds", type=int, default=16, help="batches and prompts get a quarter")
+    parser.add_argument("--rounds", type=int, default=12, help="batches and prompts get a quarter")
     parser.add_argument("--output", type=Path, required=True)
     args = parser.parse_args()
     if args.rounds < 8:

@@ -18,8 +18,9 @@ DEFAULT_KV_CACHE_BYTES = 1 << 30
 DEFAULT_BLOCK_SIZE = 16
 _ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # pinned threads crawl on a busy host
-    # A thread spins through the gap between two products, and sleeps through a longer one.
-    "GOMP_SPINCOUNT": "20000",
+    # Waking a thread for each product is slow, so it spins for a while first. Spinning for longer
+    # gains little, and on a busy host it keeps the other threads from their core.
+    "GOMP_SPINCOUNT": "4000",
     "THP_MEM_ALLOC_ENABLE": "1",  # PyTorch then asks for huge pages
 }
 
