@@ -1,5 +1,6 @@
 """vLLM's CPU platform, steered away from every compiled kernel that the CUDA wheel lacks."""
 
+import ctypes
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -114,6 +115,8 @@ class TorchCpuPlatform(CpuPlatform):
         from eaacd_vllm.cpu import layer_ops, moe_ops, weights
 
         numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+        # Numba has turned nesting on, with which PyTorch's attention starts threads for each tile.
+        ctypes.CDLL(torch._C.__file__).omp_set_max_active_levels(1)
         patch(weights.load_as_stored, weights.multiply_as_stored)
         patch(moe_ops.run_experts, moe_ops.honour_expert_map)
         patch(layer_ops.normalise_at_once, layer_ops.rotate_at_once)

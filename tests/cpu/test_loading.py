@@ -1,5 +1,7 @@
 """A float32 engine holds a bfloat16 checkpoint's matrices as stored, and rounds no other's."""
 
+import ctypes
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -26,4 +28,5 @@ def test_no_digit_of_a_checkpoint_is_lost(tmp_path, held):
         save_file(tensors, path / "model.safetensors", {"format": "pt"})
     with offline(path, "eaacd") as engine:
         assert engine.llm.apply_model(experts_dtypes) == [{held}]
+        assert ctypes.CDLL(torch._C.__file__).omp_get_max_active_levels() == 1
         assert_matches_reference(engine, Reference(path), random_prompt(50), {})
