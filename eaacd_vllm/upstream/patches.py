@@ -75,6 +75,7 @@ PATCHES = {
         takes="output packed_logprobs output_idx",
     ),
     "wake_collector": _at(f"{_OUTPUTS}:RequestOutputCollector.get_nowait", takes=""),
+    "keep_deltas_apart": _at(f"{_OUTPUTS}:RequestOutputCollector.put", takes="output"),
     "admit_request": _at(
         f"{_ENGINE}.input_processor:InputProcessor.process_inputs",
         takes="request_id prompt params ...",

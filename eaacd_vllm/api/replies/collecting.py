@@ -53,6 +53,10 @@ class Collector:
         self._stock, self._engine, self.request_id = stock, engine, stock.request_id
         self._reply = StreamedReply(request) if request.streams else WholeReply(request)
         self._awaited: set[Future] = set()
+        # vLLM merges the deltas of a task that lags, and some parsers then lose a tool call.
+        self._deltas: list[RequestOutput] = []
+        if request.streams:
+            self._stock_put, stock.put = stock.put, self._keep_apart
 
     def get_nowait(self) -> RequestOutput | None:
         return None  # vLLM then calls `get`
@@ -62,9 +66,9 @@ class Collector:
         while not reply.ready:
             await news.wait()
             news.clear()
-            result = self._stock.get_nowait()
+            results, self._deltas = [self._stock.get_nowait(), *self._deltas], []
             with failing_one_request():
-                if result is not None:
+                for result in filter(None, results):
                     reply.add(result)
                 self._wake_after(reply.advance())
             while reply.to_stop:
@@ -76,6 +80,13 @@ class Collector:
     def close(self) -> None:
         self._reply.close()
         self._stock.close()
+        vars(self._stock).pop("put", None)  # a cycle would keep the reply until a full collection
+
+    def _keep_apart(self, result: RequestOutput | Exception) -> None:
+        if isinstance(result, Exception):
+            return self._stock_put(result)
+        self._deltas.append(result)
+        self._stock.ready.set()
 
     def _wake_after(self, futures: list[Future]) -> None:
         loop, news = asyncio.get_running_loop(), self._stock.ready

@@ -47,7 +47,7 @@ def patch_engine(decodes: bool) -> None:
     patch(admit_request)
     if decodes:
         check("ask_about_truncation", "read_observers_numbers", "wake_collector")
-        check("leave_cached_context_unscored")
+        check("keep_deltas_apart", "leave_cached_context_unscored")
         patch(rendering.note_cut, rendering.note_cut_async, rendering.note_offline_chat)
         patch(set_up_engine, add_request, add_offline_request, keep_beam_search_plain)
         patch(note_steps, read_offline_outputs, cached_context.expect_cached_context)
