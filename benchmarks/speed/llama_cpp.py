@@ -3,8 +3,9 @@
 python -m benchmarks.speed.llama_cpp --llama-bench BIN/llama-bench --gguf granite-bf16.gguf \
     --output results/llama_cpp.json
 
-Build llama.cpp for this CPU, and convert the model with its `convert_hf_to_gguf.py --outtype bf16`.
-`llama-bench` decodes one sequence only, so batches need `llama-batched-bench` in the same folder.
+Build llama.cpp for this CPU, since a packaged build may lack AVX2. Convert the model with its
+`convert_hf_to_gguf.py --outtype bf16`. `llama-bench` decodes one sequence only, so batches need
+`llama-batched-bench` in the same folder.
 """
 
 import argparse

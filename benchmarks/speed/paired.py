@@ -1,10 +1,10 @@
 """Ratios of time per token, and to the first token, on chat prompts asked of variants in turn.
 
-python -m benchmarks.speed.paired skip --output results/skip.json
+python -m benchmarks.speed.paired options --output results/options.json
 
 `load.py` times one variant after another, so a host whose speed drifts moves its ratios. Here each
-round gives every variant the same questions, in a random order. `dtype` and `stock` need the
-memory of two servers.
+round gives every variant the same questions, in a random order. `stock` needs the memory of two
+servers.
 """
 
 import argparse
@@ -28,18 +28,12 @@ from tests.support.risk import risk_file
 from tests.support.server import Server, serve
 
 PLAIN = {"decoding": "plain"}
-SERVERS = {
-    "ours": ("--decoding", "eaacd", "--dtype", "float32"),
-    "cad": ("--decoding", "cad", "--dtype", "float32"),
-    "bfloat16": ("--decoding", "eaacd", "--dtype", "bfloat16"),
-    "stock": ("--dtype", "float32"),
-}
+SERVERS = {"ours": ("--decoding", "eaacd,cad"), "stock": ()}
 
 
 class Variant(NamedTuple):
     xargs: dict[str, Any]
     server: str = "ours"
-    requests: int = 1
     temperature: float = 0
     beside: dict[str, Any] | None = None  # the options of another request, which is not timed
 
@@ -52,65 +46,31 @@ class Suite(NamedTuple):
 
 VARIANTS = {
     "plain": Variant(PLAIN),
-    "default": Variant({}),
-    "min_lambda 0.05, temperature 0.7": Variant({"eaacd_min_lambda": 0.05}, temperature=0.7),
+    "plain, sampled": Variant(PLAIN, temperature=0.7),
+    "default, sampled": Variant({}, temperature=0.7),
+    "min_lambda 0.05, sampled": Variant({"eaacd_min_lambda": 0.05}, temperature=0.7),
     "no skip": Variant({"eaacd_skip": "off"}),
     "no skip, no shadow": Variant({"eaacd_skip": "off", "eaacd_shadow": "none"}),
+    "cad, no skip": Variant({"decoding": "cad", "passage_tokens": [1, 20], "cad_skip": "off"}),
     "stock": Variant({}, "stock"),
-    "bfloat16": Variant(PLAIN, "bfloat16"),
     "risk": Variant(PLAIN | {"risk": "report"}),
-    "risk, bfloat16": Variant(PLAIN | {"risk": "report"}, "bfloat16"),
-    "cad, no skip": Variant({"passage_tokens": [1, 20], "cad_skip": "off"}, "cad"),
-    "plain on cad's server": Variant(PLAIN, "cad"),
-    "plain, 32 requests": Variant(PLAIN, requests=32),
-    "bfloat16, 32 requests": Variant(PLAIN, "bfloat16", 32),
-    "plain, 8 requests": Variant(PLAIN, requests=8),
-    "default, 8 requests": Variant({}, requests=8),
-    "default, 32 requests": Variant({}, requests=32),
     "plain beside plain": Variant(PLAIN, beside=PLAIN),
     "plain beside default": Variant(PLAIN, beside={}),
-    "plain beside no skip": Variant(PLAIN, beside={"eaacd_skip": "off"}),
-}
-_LOADS = {"": 1, ", 8 requests": 8, ", 32 requests": 32}
-VARIANTS |= {
-    f"{method}{load}, sampled": Variant(xargs, requests=requests, temperature=0.7)
-    for method, xargs in (("plain", PLAIN), ("default", {}))
-    for load, requests in _LOADS.items()
 }
 SUITES = {
-    "skip": Suite(
-        rounds=16,
-        tokens=48,
-        ratios=[
-            ("default", "plain", 1.6),
-            ("min_lambda 0.05, temperature 0.7", "plain", 1.45),
-            ("no skip", "plain", 2.15),
-        ],
-    ),
-    "sampled": Suite(rounds=96, tokens=48, ratios=[("default, sampled", "plain, sampled", 1.6)]),
-    "concurrency": Suite(
-        rounds=3,
-        tokens=24,
-        ratios=[
-            (f"default{load}{how}", f"plain{load}{how}", None)
-            for load in [*_LOADS][1:]
-            for how in ("", ", sampled")
-        ],
-    ),
-    "neighbour": Suite(
-        rounds=4,
-        tokens=24,
-        ratios=[(f"plain beside {x}", "plain beside plain", None) for x in ("default", "no skip")],
-    ),
-    "dtype": Suite(
+    "options": Suite(
         rounds=12,
-        tokens=12,
-        ratios=[("bfloat16", "plain", 0.5), ("bfloat16, 32 requests", "plain, 32 requests", 0.5)],
+        tokens=32,
+        ratios=[
+            ("default, sampled", "plain, sampled", 1.6),
+            ("min_lambda 0.05, sampled", "plain, sampled", 1.45),
+            ("no skip", "plain", 2.15),
+            ("cad, no skip", "plain", 2.05),
+            ("plain beside default", "plain beside plain", None),
+        ],
     ),
     # Many short rounds, since 3% is well within the drift of a long one.
     "risk": Suite(rounds=64, tokens=8, ratios=[("risk", "plain", 1.03)]),
-    "risk-bfloat16": Suite(rounds=200, tokens=8, ratios=[("risk, bfloat16", "bfloat16", 1.03)]),
-    "cad": Suite(rounds=32, tokens=8, ratios=[("cad, no skip", "plain on cad's server", 2.05)]),
     "stock": Suite(
         rounds=8,
         tokens=16,
@@ -177,7 +137,7 @@ def measure(model: str, suite: Suite, deadline: float) -> Iterator[tuple[str, di
     names = sorted({name for *pair, _ in suite.ratios for name in pair})
     flags = (
         *("--max-model-len", 256 + 2 * suite.tokens, "--kv-cache-memory-bytes", 2**29),
-        *("--max-num-seqs", max(2, *(VARIANTS[name].requests for name in names))),
+        *("--max-num-seqs", 2),
     )
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -193,7 +153,7 @@ def measure(model: str, suite: Suite, deadline: float) -> Iterator[tuple[str, di
 
         def run(name: str, first: int, tokens: int) -> dict[str, Any]:
             variant = VARIANTS[name]
-            own = [prompts[(first + i) % len(prompts)] for i in range(variant.requests)]
+            own = [prompts[first % len(prompts)]]
             return ask(servers[variant.server], variant, own, tokens, seed=first + 1)
 
         for name in names:
